@@ -1,0 +1,38 @@
+PYTHON ?= python3
+STACK ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+BIN := .venv/bin
+PINS_cpu := --constraint constraints/cpu.txt --override constraints/cpu-overrides.txt
+INSTALLED := .venv/installed-$(STACK)
+
+# vLLM starts twice as fast from cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install lint test test-all demo bench gpu-check
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml $(wildcard constraints/*.txt)
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv; }
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS_$(STACK)) --editable '.[$(STACK),dev]'
+	touch $@
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest
+
+test-all: lint
+	$(BIN)/pytest -m ''
+
+demo: install
+	$(BIN)/steerline demo
+
+bench: install
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+# Needs only PyTorch, Transformers and NumPy, so it installs nothing.
+gpu-check:
+	PYTHONPATH=server $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu_check $(ARGS)

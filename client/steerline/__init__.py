@@ -1,0 +1,51 @@
+"""Steerline's SDK. Imports neither torch nor vLLM."""
+
+from steerline.client import AsyncClient
+from steerline.errors import (
+    APIError,
+    AuthError,
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    NotSteeredError,
+    SteerlineError,
+    UnreachableError,
+)
+from steerline.sync import Client
+from steerline.wire import (
+    Activation,
+    BatchItem,
+    BatchResult,
+    Message,
+    ModelInfo,
+    Receipt,
+    Reply,
+    Sampling,
+    ServerInfo,
+    Steer,
+    VectorInfo,
+)
+
+__all__ = [
+    "APIError",
+    "Activation",
+    "AsyncClient",
+    "AuthError",
+    "BatchItem",
+    "BatchResult",
+    "Client",
+    "ConflictError",
+    "InvalidRequestError",
+    "Message",
+    "ModelInfo",
+    "NotFoundError",
+    "NotSteeredError",
+    "Receipt",
+    "Reply",
+    "Sampling",
+    "ServerInfo",
+    "Steer",
+    "SteerlineError",
+    "UnreachableError",
+    "VectorInfo",
+]

@@ -1,0 +1,70 @@
+"""HTTP to the server, with every failure turned into a `SteerlineError`."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx
+from pydantic_core import to_json
+
+from steerline.errors import UnreachableError, error_for
+
+
+class Transport:
+    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.http = httpx.AsyncClient(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            timeout=httpx.Timeout(timeout, connect=10),
+            # The server drops idle connections after five seconds.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+        )
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, path: str, body: Any = None, params: dict[str, Any] | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        """Send `body`, as it is if bytes and else as JSON. Leaving the block hangs up."""
+        raw = isinstance(body, bytes)
+        try:
+            async with self.http.stream(
+                method,
+                path,
+                params=params,
+                content=body if raw or body is None else to_json(body, exclude_none=True),
+                headers={"Content-Type": "application/octet-stream" if raw else "application/json"},
+            ) as response:
+                if not response.is_success:
+                    await response.aread()
+                    raise _refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            raise UnreachableError(
+                f"No answer from {self.url} ({str(error) or type(error).__name__}). "
+                "Is `steerline serve` running there?"
+            ) from error
+
+    async def call(
+        self, method: str, path: str, body: Any = None, params: dict[str, Any] | None = None
+    ) -> bytes:
+        async with self.open(method, path, body, params) as response:
+            return await response.aread()
+
+    async def lines(self, path: str, body: Any) -> AsyncGenerator[bytes, None]:
+        """Split on newline bytes alone: a reply may hold U+2028, where `aiter_lines` splits."""
+        async with self.open("POST", path, body) as response:
+            rest = b""
+            async for chunk in response.aiter_bytes():
+                *whole, rest = (rest + chunk).split(b"\n")
+                for line in whole:
+                    yield line
+
+
+def _refusal(response: httpx.Response) -> Exception:
+    try:
+        error = json.loads(response.content)["error"]
+        return error_for(response.status_code, error["message"], error.get("param"))
+    except (ValueError, KeyError, TypeError):
+        return error_for(response.status_code, f"HTTP {response.status_code}: {response.text:.300}")

@@ -1,0 +1,236 @@
+"""What crosses HTTP. The server and the SDK share these models."""
+
+import base64
+import re
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictInt,
+    model_validator,
+    with_config,
+)
+from typing_extensions import TypedDict
+
+from steerline.errors import InvalidRequestError
+
+VECTOR_ID = r"[a-z0-9][a-z0-9_.-]{0,63}"
+MAX_ENTRIES = 64  # in one request's steering
+MAX_CELLS = 250_000  # requests × conditions in one batch
+
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Op = Literal["add", "ablate", "clamp"]
+Positions = Literal["all", "prompt", "generation"]
+Pooling = Literal["mean", "last", "none"]
+Message = dict[str, Any]  # in OpenAI's chat format
+
+
+def check_vector_id(vector_id: str) -> str:
+    if not re.fullmatch(VECTOR_ID, vector_id):
+        raise InvalidRequestError(
+            f"{vector_id[:100]!r} is not a vector ID. Use up to 64 of a-z 0-9 _ . -, "
+            "starting with a letter or digit."
+        )
+    return vector_id
+
+
+class Steer(BaseModel):
+    """One entry of `steering`. With h the residual stream, v the vector and u = v/‖v‖:
+
+    add: h + alpha·v.  ablate: h − alpha·(h·u)u.  clamp: move h along u until min ≤ h·u ≤ max.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    vector_id: str = Field(max_length=71, description="A name, or sha256:<hash>")
+    op: Op = "add"
+    alpha: Number | None = None
+    min: Number | None = None
+    max: Number | None = None
+    layers: list[StrictInt] | None = Field(None, min_length=1, max_length=1024)
+    positions: Positions = "all"
+
+    @model_validator(mode="after")
+    def _fields_fit_the_op(self) -> Self:
+        bounded = self.min is not None or self.max is not None
+        if self.op == "add" and self.alpha is None:
+            raise ValueError("op 'add' needs an alpha")
+        if self.op != "clamp" and bounded:
+            raise ValueError("min and max belong to op 'clamp'")
+        if self.op == "clamp" and (self.alpha is not None or not bounded):
+            raise ValueError("op 'clamp' takes min, max or both, and no alpha")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max")
+        if self.layers and len(set(self.layers)) < len(self.layers):
+            raise ValueError("layers names a layer twice")
+        return self
+
+    @classmethod
+    def parse(cls, text: str) -> list[Self]:
+        """Read the short form, `name@alpha` with commas between several."""
+        entries = []
+        for part in text.split(","):
+            name, _, alpha = part.strip().rpartition("@")
+            try:
+                entries.append(cls(vector_id=name, alpha=float(alpha)))
+            except ValueError:
+                raise ValueError(
+                    f"Cannot read {part[:100]!r} as steering. Write a vector and a finite "
+                    "alpha, as in positive@0.3."
+                ) from None
+        return entries
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, dict | Steer) else value
+
+
+Steering = Annotated[list[Steer], Field(max_length=MAX_ENTRIES), BeforeValidator(_as_list)]
+
+
+class Receipt(Steer):
+    """An entry as the server applied it, with its defaults filled in."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    sha256: str
+
+
+class ModelInfo(BaseModel):
+    """A model, as far as it is known."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str | None = Field(None, max_length=1024)
+    architecture: str | None = Field(None, max_length=128)  # Transformers' model_type
+    width: int | None = None
+    depth: int | None = None
+
+
+class VectorInfo(BaseModel):
+    id: str
+    sha256: str
+    layers: list[int]
+    default_layers: list[int]
+    width: int
+    norms: dict[int, float]
+    model: ModelInfo | None = None
+    provenance: dict[str, Any] = {}
+    problem: str | None = None  # why this server will not steer with it
+
+
+class ServerInfo(BaseModel):
+    version: str
+    vllm_version: str
+    served_name: str  # what `model` is in a request
+    model: ModelInfo
+    revision: str | None  # the checkpoint's commit on the hub, where it has one
+    dtype: str
+    quantization: str | None
+    max_model_len: int
+    default_layer: int
+    steer_layers: list[int]
+    shared_trunk: bool
+    sampling_defaults: dict[str, Any]  # the checkpoint's own, such as a repetition penalty
+
+
+@with_config(ConfigDict(extra="forbid"))
+class Sampling(TypedDict, total=False):
+    """Generation settings, with the meanings and defaults of vLLM's OpenAI routes."""
+
+    max_tokens: int | None
+    min_tokens: int
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    stop: str | list[str] | None
+    stop_token_ids: list[int] | None
+    ignore_eos: bool
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: dict[str, float] | None
+    response_format: dict[str, Any] | None
+    cache_salt: str | None
+    add_special_tokens: bool
+    add_generation_prompt: bool
+    continue_final_message: bool
+    chat_template_kwargs: dict[str, Any] | None
+
+
+@with_config(ConfigDict(extra="forbid"))
+class BatchItem(Sampling, total=False):
+    """One request of a batch: `messages` or `prompt`; scored instead of generated if `choices`."""
+
+    id: str
+    messages: list[Message]
+    prompt: str | list[StrictInt]
+    choices: Annotated[list[str], Field(min_length=1, max_length=256)]
+    steering: Steering
+
+
+class Usage(BaseModel):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+
+
+class ErrorBody(BaseModel):
+    message: str
+    type: str
+    param: str | None = None
+    code: int
+
+
+class BatchResult(BaseModel):
+    """One cell: a request under a condition. Has `text`, `choice_logprobs` or `error`."""
+
+    id: str
+    index: int  # into the requests
+    condition: int  # into the sweep
+    steering: list[Receipt]
+    usage: Usage = Usage()
+    text: str | None = None
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    choice_logprobs: list[float] | None = None
+    error: ErrorBody | None = None
+
+
+class Reply(BaseModel):
+    """A whole reply, or the next piece of a streamed one."""
+
+    text: str
+    finish_reason: str | None
+    steering: list[Receipt]
+    usage: Usage | None = None
+
+
+def _as_array(value: str | list) -> NDArray[np.float32]:
+    if isinstance(value, str):
+        return np.frombuffer(base64.b64decode(value), "<f4")
+    return np.asarray(value, np.float32)
+
+
+class Activation(BaseModel):
+    """One input's residual stream: `[d]` a layer, or `[tokens, d]` with pooling "none"."""
+
+    index: int
+    layers: dict[int, Annotated[np.ndarray, PlainValidator(_as_array)]] = {}
+    projections: dict[str, float | list[float]] = {}
+    tokens: list[str] | None = None
+    prompt_tokens: int
+
+    @model_validator(mode="after")
+    def _one_row_a_token(self) -> Self:
+        if self.tokens is not None:
+            self.layers = {n: a.reshape(len(self.tokens), -1) for n, a in self.layers.items()}
+        return self

@@ -1,0 +1,1 @@
+"""Vectors: their file, their arithmetic and their extraction. NumPy only."""

@@ -1,0 +1,58 @@
+"""Whether a vector belongs to a model, and where a model is steered by default."""
+
+import re
+
+from steerline.wire import ModelInfo
+from steerline_directions.vector import Vector
+
+_STUDY_LAYERS = {("qwen2", 64): 40, ("gemma3", 62): 40}
+_QUANTISATION = re.compile(
+    r"([-_.](awq|gptq|gguf|bnb|unsloth|quantized|qat|dynamic|marlin|int[48]|[48]bit|w\d+a\d+"
+    r"|(nv|mx)?fp(4|8|16)|bf16|g\d{2,3}|q\d(_[0-9a-z]{1,2})*))+$"
+)
+
+
+def family(architecture: str) -> str:
+    """Gemma 3's text model and its multimodal wrapper have the same blocks."""
+    return architecture.lower().removesuffix("_text")
+
+
+def short_name(name: str) -> str:
+    """A model's name without organisation, folder, letter case or quantisation suffix."""
+    name = re.sub(r"/snapshots/[0-9a-f]+$", "", name.rstrip("/"))  # a path into the hub's cache
+    last = re.sub(r"^models--.+?--", "", name.rpartition("/")[2])
+    return _QUANTISATION.sub("", last.lower())
+
+
+def default_layer(architecture: str, depth: int) -> int:
+    return _STUDY_LAYERS.get((family(architecture), depth), round(0.64 * depth) - 1)
+
+
+def mismatch(vector: Vector, model: ModelInfo, *, any_model: bool = False) -> str | None:
+    """Why `vector` cannot steer `model`, to follow "Vector 'x' ...", or None if it can."""
+    made_for = vector.model or ModelInfo()
+    origin = f"was made for {_describe(made_for)} and " if vector.model else ""
+    here, again = _describe(model), "Extract it again for this model."
+    if model.width and vector.width != model.width:
+        return f"{origin}has width {vector.width}, but {here} has {model.width}. {again}"
+    if model.depth and made_for.depth not in (None, model.depth):
+        return f"{origin}its {made_for.depth} layers, but {here} has {model.depth}. {again}"
+    if model.depth and max(vector.layers) >= model.depth:
+        last = model.depth - 1
+        return f"{origin}has layer {max(vector.layers)}, but {here} has layers 0 to {last}."
+    pairs = (
+        (family, made_for.architecture, model.architecture),
+        (short_name, made_for.name, model.name),
+    )
+    if not any_model and any(a and b and plain(a) != plain(b) for plain, a, b in pairs):
+        return (
+            f"was made for {_describe(made_for)}, but this is {here}. Extract it again, or "
+            "push it with --any-model (?any_model=true) to use it anyway."
+        )
+    return None
+
+
+def _describe(model: ModelInfo) -> str:
+    if model.name and model.architecture:
+        return f"{model.name} ({model.architecture})"
+    return model.name or f"a {model.architecture or 'different'} model"

@@ -1,0 +1,1 @@
+"""The studies and the load tester. They reach the server only over HTTP."""

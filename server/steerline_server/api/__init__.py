@@ -1,0 +1,1 @@
+"""The HTTP side: routes, validation and the vector store."""

@@ -1,0 +1,1 @@
+"""What runs inside vLLM. The line that changes the residual stream is in `hook`."""
