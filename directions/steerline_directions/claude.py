@@ -36,7 +36,7 @@ class Answer(Generic[T]):
 
 
 class Claude:
-    """`async with Claude() as claude`. ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL are the defaults."""
+    """`async with Claude() as claude`. Defaults: ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL."""
 
     def __init__(
         self,

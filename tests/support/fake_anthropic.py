@@ -73,7 +73,7 @@ class FakeAnthropic(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def answer(self, request, key):
+    def answer(self, request, authorization):
         with self.lock:
             self.requests.append(request)
             fault = self.faults.pop(0) if self.faults else None
@@ -82,8 +82,8 @@ class FakeAnthropic(ThreadingHTTPServer):
         time.sleep(self.delay)
         with self.lock:
             self.in_flight -= 1
-        if key != self.key:
-            return Failure(401, message="invalid x-api-key")
+        if authorization != f"Bearer {self.key}":
+            return Failure(401, message="Invalid API key")
         if problem := _invalid(request):
             return Failure(400, message=problem)
         return fault or self.respond(request)
@@ -111,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         answer = Failure(404)
         if self.path == "/v1/messages":
-            answer = self.server.answer(request, self.headers["X-Api-Key"])
+            answer = self.server.answer(request, self.headers["Authorization"])
         if answer == HANG_UP:
             self.close_connection = True
         elif isinstance(answer, Failure):
