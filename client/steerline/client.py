@@ -86,7 +86,7 @@ class AsyncClient:
     async def chat(
         self,
         messages: str | Sequence[Message],
-        steering: Condition = (),
+        steering: Condition | None = None,
         **sampling: Unpack[Sampling],
     ) -> Reply:
         """One reply. A string is a single user message."""
@@ -96,7 +96,10 @@ class AsyncClient:
         return _reply(response, text, _receipt(response, steering))
 
     async def complete(
-        self, prompt: str | Sequence[int], steering: Condition = (), **sampling: Unpack[Sampling]
+        self,
+        prompt: str | Sequence[int],
+        steering: Condition | None = None,
+        **sampling: Unpack[Sampling],
     ) -> Reply:
         """Continue text or token IDs, with no chat template."""
         body = {"prompt": prompt, "steering": steering, **sampling}
@@ -106,7 +109,7 @@ class AsyncClient:
     async def chat_stream(
         self,
         messages: str | Sequence[Message],
-        steering: Condition = (),
+        steering: Condition | None = None,
         **sampling: Unpack[Sampling],
     ) -> AsyncGenerator[Reply, None]:
         """A reply piece by piece. Closing the iterator frees the server's work."""
@@ -164,7 +167,7 @@ class AsyncClient:
         pooling: Pooling = "mean",
         skip_tokens: int = 1,
         project_onto: Sequence[str] | None = None,
-        steering: Condition = (),
+        steering: Condition | None = None,
     ) -> list[Activation]:
         """The residual stream of raw texts or of conversations, by default at the default layer."""
         texts = all(isinstance(item, str) for item in inputs)

@@ -1,5 +1,7 @@
 """The exception tree. The server raises an `APIError` and the SDK raises the same one again."""
 
+from typing import Any
+
 from pydantic import ValidationError
 
 
@@ -24,6 +26,11 @@ class APIError(SteerlineError):
         super().__init__(message)
         self.param = param
         self.status = status or self.status
+
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
+        kind = type(self).__name__
+        return {"message": str(self), "type": kind, "param": self.param, "code": self.status}
 
 
 class InvalidRequestError(APIError):

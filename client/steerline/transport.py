@@ -1,14 +1,18 @@
 """HTTP to the server, with every failure turned into a `SteerlineError`."""
 
+import asyncio
 import json
+import random
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import httpx
 from pydantic_core import to_json
 
 from steerline.errors import UnreachableError, error_for
+
+RETRIES = 20  # about two minutes of a server that asks for one second
 
 
 class Transport:
@@ -28,23 +32,33 @@ class Transport:
     ) -> AsyncIterator[httpx.Response]:
         """Send `body`, as it is if bytes and else as JSON. Leaving the block hangs up."""
         raw = isinstance(body, bytes)
+        request = self.http.build_request(
+            method,
+            path,
+            params=params,
+            content=body if raw or body is None else to_json(body, exclude_none=True),
+            headers={"Content-Type": "application/octet-stream" if raw else "application/json"},
+        )
         try:
-            async with self.http.stream(
-                method,
-                path,
-                params=params,
-                content=body if raw or body is None else to_json(body, exclude_none=True),
-                headers={"Content-Type": "application/octet-stream" if raw else "application/json"},
-            ) as response:
-                if not response.is_success:
-                    await response.aread()
-                    raise _refusal(response)
+            async with aclosing(await self._send_when_admitted(request)) as response:
                 yield response
         except httpx.TransportError as error:
             raise UnreachableError(
                 f"No answer from {self.url} ({str(error) or type(error).__name__}). "
                 "Is `steerline serve` running there?"
             ) from error
+
+    async def _send_when_admitted(self, request: httpx.Request) -> httpx.Response:
+        """A busy server refuses before it does any work, so asking again is safe."""
+        attempts = 0
+        while not (response := await self.http.send(request, stream=True)).is_success:
+            await response.aread()
+            attempts += 1
+            wait = response.headers.get("retry-after", "")
+            if response.status_code not in (429, 503) or not wait.isdigit() or attempts > RETRIES:
+                raise _refusal(response)
+            await asyncio.sleep(int(wait) * random.uniform(1, 1 + attempts))
+        return response
 
     async def call(
         self, method: str, path: str, body: Any = None, params: dict[str, Any] | None = None

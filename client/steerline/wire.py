@@ -22,7 +22,6 @@ from steerline.errors import InvalidRequestError
 
 VECTOR_ID = r"[a-z0-9][a-z0-9_.-]{0,63}"
 MAX_ENTRIES = 64  # in one request's steering
-MAX_CELLS = 250_000  # requests × conditions in one batch
 
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Op = Literal["add", "ablate", "clamp"]
@@ -31,8 +30,12 @@ Pooling = Literal["mean", "last", "none"]
 Message = dict[str, Any]  # in OpenAI's chat format
 
 
+def is_vector_id(text: str) -> bool:
+    return bool(re.fullmatch(VECTOR_ID, text))
+
+
 def check_vector_id(vector_id: str) -> str:
-    if not re.fullmatch(VECTOR_ID, vector_id):
+    if not is_vector_id(vector_id):
         raise InvalidRequestError(
             f"{vector_id[:100]!r} is not a vector ID. Use up to 64 of a-z 0-9 _ . -, "
             "starting with a letter or digit."
@@ -174,7 +177,7 @@ class BatchItem(Sampling, total=False):
     messages: list[Message]
     prompt: str | list[StrictInt]
     choices: Annotated[list[str], Field(min_length=1, max_length=256)]
-    steering: Steering
+    steering: Steering | None
 
 
 class Usage(BaseModel):

@@ -1,0 +1,203 @@
+"""`POST /v1/batch`: every request under every condition, generated or scored."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from typing import Annotated, Any, Required
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic_core import to_json
+
+from steerline.errors import APIError, InvalidRequestError, explain
+from steerline.wire import BatchItem, Sampling, Steering
+from steerline_server import limits
+from steerline_server.api import adapter, scoring
+from steerline_server.api.adapter import Prompt
+from steerline_server.api.completions import split_model
+from steerline_server.api.service import Served, Service
+from steerline_server.api.steering import Entry
+from steerline_server.api.streaming import ClosingStream
+from steerline_server.api.window import Job
+from steerline_server.engine.order import Order, Share
+
+router = APIRouter(dependencies=[Depends(adapter.validate_json_request)])
+Result = dict[str, Any]
+_ITEM = TypeAdapter(BatchItem)
+
+
+@with_config(ConfigDict(extra="forbid"))
+class BatchBody(Sampling, total=False):
+    requests: Required[list[Any]]  # each is parsed alone, so that a bad one fails alone
+    sweep: Annotated[list[Steering], Field(min_length=1)] | None
+    model: str | None
+    stream: bool
+
+
+@router.post("/v1/batch")
+@adapter.with_cancellation
+async def batch(body: BatchBody, raw_request: Request, service: Served) -> Response:
+    cells = len(body["requests"]) * len(body.get("sweep") or [[]])
+    if cells > limits.CELLS:
+        raise InvalidRequestError(
+            f"This batch has {cells} cells (requests × conditions), and the limit is "
+            f"{limits.CELLS}. Send it in parts."
+        )
+    service.window.refuse_if_crowded()
+    run = await asyncio.to_thread(_Batch, body, service)
+    results = service.window.run(run.groups(), cells)
+    if body.get("stream"):
+        return ClosingStream(_ndjson(results), media_type="application/x-ndjson")
+    async with aclosing(results):
+        ordered = sorted([r async for r in results], key=lambda r: (r["index"], r["condition"]))
+    return Response(to_json({"results": ordered}), media_type="application/json")
+
+
+async def _ndjson(results: AsyncGenerator[Result, None]) -> AsyncGenerator[bytes, None]:
+    count = errors = 0
+    async with aclosing(results):
+        async for result in results:
+            count, errors = count + 1, errors + ("error" in result)
+            yield to_json(result) + b"\n"
+    yield to_json({"done": True, "results": count, "errors": errors}) + b"\n"
+
+
+@dataclass(frozen=True)
+class _Item:
+    fields: dict[str, Any]  # for vLLM's renderer
+    choices: list[str] | None
+    steering: Sequence[Entry] | None
+
+
+class _Batch:
+    def __init__(self, body: BatchBody, service: Service) -> None:
+        """Every vector is found now, so a later change to the store does not reach this batch."""
+        self.service, self.requests = service, body["requests"]
+        self._find = cache(service.store.get)
+        model, self._named = split_model(body.get("model"), service)
+        self._defaults = {k: v for k, v in body.items() if k in Sampling.__annotations__}
+        self._defaults["model"] = model
+        sweep = body.get("sweep")
+        self.sweep = sweep and [service.steerer.bind(steering, self._find) for steering in sweep]
+        if self.sweep and self._named is not None:
+            raise InvalidRequestError("Steer by the model's name or by `sweep`, not both.")
+        self._sweep_order = lru_cache(maxsize=1024)(self._order_of_condition)
+        for condition in range(len(self.sweep or ())):  # a bad condition would fail every request
+            self._sweep_order(condition)
+        self.items = [self._parse(request) for request in self.requests]
+
+    async def groups(self) -> AsyncIterator[list[Job[Result]]]:
+        """A group is one request under every condition."""
+        conditions = range(len(self.sweep or [[]]))
+        for index, item in enumerate(self.items):
+            try:
+                if isinstance(item, APIError):
+                    raise item
+                work = await self._prepare(item)
+            except APIError as error:
+                work = partial(_fail, error)
+            yield [partial(self._cell, index, condition, work) for condition in conditions]
+
+    def _parse(self, request: Any) -> _Item | APIError:
+        try:
+            fields: dict[str, Any] = dict(_ITEM.validate_python(request))
+            if ("messages" in fields) == ("prompt" in fields):
+                raise InvalidRequestError("A request has either `messages` or `prompt`.")
+            fields.pop("id", None)
+            steering, entries = fields.pop("steering", None), self._named
+            if steering is not None:
+                if entries is not None:
+                    raise InvalidRequestError(
+                        "Steer by the model's name or by `steering`, not both."
+                    )
+                entries = self.service.steerer.bind(steering, self._find)
+            choices = fields.pop("choices", None)
+            return _Item(self._defaults | fields, choices, entries)
+        except ValidationError as error:
+            return InvalidRequestError(explain(error))
+        except APIError as error:
+            return error
+
+    async def _prepare(self, item: _Item) -> Callable[[Order], Awaitable[Result]]:
+        engine = self.service.engine
+        if item.choices is None:
+            return partial(self._generate, await engine.render(item.fields))
+        prompt = await engine.render(item.fields | {"max_tokens": 1}, generate=False)
+        choices = [engine.tokenizer.encode(text, add_special_tokens=False) for text in item.choices]
+        if not all(choices):
+            raise InvalidRequestError("A choice is empty.", "choices")
+        if (length := len(prompt.tokens) + max(map(len, choices))) > engine.max_length:
+            raise InvalidRequestError(
+                f"The prompt and a choice take {length} tokens, and the model's context is "
+                f"{engine.max_length}.",
+                "choices",
+            )
+        return partial(self._score, prompt, scoring.branches(len(prompt.tokens), choices))
+
+    async def _cell(
+        self, index: int, condition: int, work: Callable[[Order], Awaitable[Result]]
+    ) -> Result:
+        request, item = self.requests[index], self.items[index]
+        named = request.get("id") if isinstance(request, dict) else None
+        cell = {
+            "id": str(index if named is None else named),
+            "index": index,
+            "condition": condition,
+        }
+        own = item.steering if isinstance(item, _Item) else None
+        try:
+            receipt, order = (
+                self._order(own, condition) if own is not None else self._sweep_order(condition)
+            )
+            return {**cell, "steering": receipt, **await work(order)}
+        except APIError as error:
+            return {**cell, "steering": [], "usage": _usage(0, 0), "error": error.body()}
+
+    def _order_of_condition(self, condition: int) -> tuple[list[Result], Order]:
+        return self._order(None, condition)
+
+    def _order(self, own: Sequence[Entry] | None, condition: int) -> tuple[list[Result], Order]:
+        named = [*(own or ()), *self.sweep[condition]] if self.sweep else own
+        entries = self.service.policy.apply(named)
+        return [entry.receipt() for entry in entries], self.service.steerer.order(entries)
+
+    def _as_sibling(self, prompt: Prompt, order: Order) -> Order:
+        share = self.service.info.shared_trunk and prompt.text_only
+        return replace(order, bulk=True, share=Share(share), salt=prompt.salt)
+
+    async def _generate(self, prompt: Prompt, order: Order) -> Result:
+        output = await self.service.engine.run(prompt, self._as_sibling(prompt, order))
+        return {
+            "usage": _usage(len(prompt.tokens), len(output.tokens)),
+            "text": output.text,
+            "token_ids": output.tokens,
+            "finish_reason": output.finish_reason,
+        }
+
+    async def _score(self, prompt: Prompt, branches: list[scoring.Branch], order: Order) -> Result:
+        order = replace(self._as_sibling(prompt, order), boundary=len(prompt.tokens) - 1)
+        outputs = await asyncio.gather(
+            *(
+                self.service.engine.run(
+                    replace(prompt, tokens=prompt.tokens + branch.tail),
+                    replace(order, scores=branch.scores),
+                )
+                for branch in branches
+            )
+        )
+        logprobs = scoring.totals(branches, [output.readout for output in outputs])
+        return {"usage": _usage(len(prompt.tokens), 0), "choice_logprobs": logprobs}
+
+
+async def _fail(error: APIError, _: Order) -> Result:
+    raise error.with_traceback(None)
+
+
+def _usage(prompt: int, completion: int) -> dict[str, int]:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }

@@ -1,0 +1,75 @@
+"""Our entry into vLLM's API server: add the routes, then build and prove the service."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+
+from steerline.errors import APIError, SteerlineError
+from steerline.wire import ServerInfo
+from steerline_directions.models import default_layer, short_name
+from steerline_server.api import about, activations, batch, completions, selfcheck, vectors
+from steerline_server.api.adapter import Engine
+from steerline_server.api.guard import SERVED
+from steerline_server.api.metrics import Metrics
+from steerline_server.api.policy import Policy
+from steerline_server.api.service import Service
+from steerline_server.api.steering import Steerer
+from steerline_server.api.store import VectorStore
+from steerline_server.api.window import Window
+from steerline_server.settings import ServerSettings
+
+
+class Plugin:
+    name = "steerline"
+    required_tasks = ("generate",)
+
+    def attach_router(self, app: FastAPI) -> None:
+        app.router.routes[:] = [r for r in app.routes if SERVED.fullmatch(getattr(r, "path", ""))]
+        for routes in (completions, batch, activations, vectors, about):
+            app.include_router(routes.router)
+        app.exception_handler(APIError)(_refuse)
+
+    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
+        """The guard lets nothing through until the last line has run."""
+        settings, metrics = ServerSettings(), Metrics()
+        engine = Engine(engine_client, state, metrics)
+        info = _describe(engine, settings)
+        home = Path("~/.steerline/vectors", short_name(args.model))
+        store = VectorStore((settings.vector_dir or home).expanduser(), engine.model)
+        store.scan()
+        steerer = Steerer(engine.layout, engine.dtype)
+        policy = Policy.load(settings, steerer, store.get)
+        await selfcheck.check(engine, info.shared_trunk)
+        window = Window(2 * engine.layout.slots * engine.replicas + 64)
+        state.steerline = Service(info, engine, store, steerer, policy, window, metrics)
+
+
+def _describe(engine: Engine, settings: ServerSettings) -> ServerInfo:
+    layers, model = engine.layout.layers, engine.model
+    if settings.layer not in (None, *layers):
+        raise SteerlineError(
+            f"--layer {settings.layer} is not one of the steerable {list(layers)}."
+        )
+    usual = default_layer(model.architecture or "", model.depth or 0)
+    nearest = min(layers, key=lambda layer: abs(layer - usual))
+    return ServerInfo(
+        version=version("steerline"),
+        vllm_version=engine.version,
+        served_name=engine.names()[0],
+        model=model,
+        revision=engine.revision,
+        dtype=engine.dtype,
+        quantization=engine.quantization,
+        max_model_len=engine.max_length,
+        default_layer=nearest if settings.layer is None else settings.layer,
+        steer_layers=list(layers),
+        shared_trunk=settings.shared_trunk and engine.can_share,
+        sampling_defaults=engine.sampling_defaults,
+    )
+
+
+async def _refuse(_: Request, error: APIError) -> JSONResponse:
+    return JSONResponse({"error": error.body()}, error.status)

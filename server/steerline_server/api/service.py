@@ -1,0 +1,32 @@
+"""What the routes share."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from steerline.wire import ServerInfo
+from steerline_server.api.adapter import Engine
+from steerline_server.api.metrics import Metrics
+from steerline_server.api.policy import Policy
+from steerline_server.api.steering import Steerer
+from steerline_server.api.store import VectorStore
+from steerline_server.api.window import Window
+
+
+@dataclass(frozen=True)
+class Service:
+    info: ServerInfo
+    engine: Engine
+    store: VectorStore
+    steerer: Steerer
+    policy: Policy
+    window: Window
+    metrics: Metrics
+
+
+async def service_of(request: Request) -> Service:
+    return request.app.state.steerline
+
+
+Served = Annotated[Service, Depends(service_of)]

@@ -1,0 +1,32 @@
+"""How orders reach the engine and readouts come back, on fields that vLLM already carries."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from steerline_server.engine.order import KEY, Layout, Order
+
+_decoder = msgspec.msgpack.Decoder(Order)
+
+
+@dataclass
+class Report:
+    """What a step adds to vLLM's output."""
+
+    readouts: dict[str, bytes] = field(default_factory=dict)  # float32, by request
+    rows_saved: int = 0  # token rows × blocks that the shared trunk did not compute
+
+
+def attach_order(params: Any, order: Order) -> None:
+    params.extra_args = {**(params.extra_args or {}), KEY: msgspec.msgpack.encode(order)}
+
+
+def read_order(params: Any) -> Order | None:
+    """Only bytes are an order. JSON cannot carry bytes, so no caller can forge one."""
+    encoded = (params.extra_args or {}).get(KEY) if params else None
+    return _decoder.decode(encoded) if isinstance(encoded, bytes) else None
+
+
+def read_layout(vllm_config: Any) -> Layout:
+    return msgspec.convert(vllm_config.additional_config[KEY], Layout)

@@ -1,0 +1,87 @@
+"""The residual hook: plain tensor operations on tables at fixed addresses.
+
+The tables are rewritten between steps, so one compiled graph, or one CUDA graph, serves every
+mix of steerings. Each token has a lane: a request's prompt phase, its generation phase, or
+lane 0, which changes nothing.
+"""
+
+from collections.abc import Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from steerline_server.engine.order import Layout
+
+# A block returns the stream itself, or (delta, residual), whose sum is the stream.
+BlockOutput = Tensor | tuple[Tensor, ...]
+
+
+def stream_of(output: BlockOutput) -> Tensor:
+    """A float32 copy of the stream, [tokens, d]."""
+    delta, *residual = output if isinstance(output, tuple) else (output,)
+    stream = delta.to(torch.float32, copy=True)
+    if residual and residual[0] is not None:
+        stream += residual[0]
+    return stream.flatten(0, -2)
+
+
+class Tables(nn.Module):
+    rows: Tensor  # [1 + slots × rows per slot, d]; row 0 is zero
+    index: Tensor  # [lanes, layers, 1 + projections] into rows: the add, then each unit
+    limits: Tensor  # [lanes, layers, projections, 3]: keep, low, high
+    lanes: Tensor  # [tokens]
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        super().__init__()
+        self.projections = layout.projections
+        self.detour: Any = None  # runs the blocks of an uncompiled step; see step.py
+        cells = (1 + 2 * layout.slots, len(layout.layers))
+        for name, shape, dtype in [
+            ("rows", (1 + layout.slots * layout.rows, layout.width), torch.float32),
+            ("index", (*cells, 1 + layout.projections), torch.int32),
+            ("limits", (*cells, layout.projections, 3), torch.float32),
+            ("lanes", (layout.tokens + 1,), torch.int32),  # a spare keeps slices of it dynamic
+        ]:
+            table = torch.zeros(shape, dtype=dtype, device=device)
+            self.register_buffer(name, table, persistent=False)
+
+    def steer(
+        self, output: BlockOutput, column: int, lanes: Tensor, projections: int
+    ) -> BlockOutput:
+        """Apply each token's edit at the layer that has this column of the tables."""
+        index = self.index[lanes, column]  # [tokens, 1 + projections]
+        change = self.rows[index[:, 0]]  # [tokens, d]: the sum of alpha·v
+        if projections:
+            stream = stream_of(output)
+        for p in range(projections):
+            unit = self.rows[index[:, 1 + p]]
+            keep, low, high = self.limits[lanes, column, p].unbind(-1)
+            along = (stream * unit).sum(-1)
+            shift = (torch.clamp(keep * along, low, high) - along)[:, None] * unit
+            stream, change = stream + shift, change + shift
+        if isinstance(output, tuple):
+            return ((output[0] + change).to(output[0].dtype), *output[1:])
+        return (output + change).to(output.dtype)
+
+
+def attach(blocks: Mapping[int, Any], layout: Layout, tables: Tables) -> None:
+    """Steer each block's output. Parameters keep their names, so weights still load."""
+    for layer, block in blocks.items():
+        block.steering_tables = tables
+        block.steering_layer = layer
+        block.steering_column = layout.layers.index(layer) if layer in layout.layers else None
+        block.unsteered_forward = block.forward
+        block.forward = MethodType(_steered_forward, block)
+
+
+def _steered_forward(block: Any, *args: Any, **kwargs: Any) -> BlockOutput:
+    tables = block.steering_tables
+    if tables.detour is not None:
+        return tables.detour(block, args, kwargs)
+    output = block.unsteered_forward(*args, **kwargs)
+    if block.steering_column is None:
+        return output
+    tokens = (output[0] if isinstance(output, tuple) else output).shape[-2]
+    return tables.steer(output, block.steering_column, tables.lanes[:tokens], tables.projections)

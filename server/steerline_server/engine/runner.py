@@ -1,0 +1,106 @@
+"""Everything that the worker assumes about vLLM's two model runners and its models."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.utils import PPMissingLayer
+
+OnBatch = Callable[[Sequence[str], np.ndarray, np.ndarray], None]  # IDs, starts, counts
+
+
+def find_blocks(model: nn.Module, depth: int) -> dict[int, nn.Module]:
+    """This rank's decoder blocks by layer. Vision towers have no paged attention."""
+    stacks = [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.ModuleList) and len(module) == depth and _attention_in(module)
+    ]
+    if len(stacks) != 1:
+        raise ValueError(
+            f"Steerline cannot steer {type(model).__name__}: it looks for one stack of {depth} "
+            f"decoder blocks with standard attention, and found {len(stacks)}."
+        )
+    return {n: b for n, b in enumerate(stacks[0]) if not isinstance(b, PPMissingLayer)}
+
+
+def find_attention(blocks: dict[int, nn.Module]) -> dict[int, nn.Module]:
+    """Each block's attention module, or nothing if a block mixes tokens in another way."""
+    found = {layer: _attention_in(block) for layer, block in blocks.items()}
+    if any(len(modules) != 1 for modules in found.values()):
+        return {}
+    return {layer: modules[0] for layer, modules in found.items()}
+
+
+def _attention_in(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module.modules() if isinstance(child, Attention)]
+
+
+def watch_batches(runner: Any, on_batch: OnBatch) -> None:
+    """Call `on_batch` in each real step, once the runner has put its rows in their final order."""
+    if _is_v2(runner):
+        prepare = runner.prepare_inputs
+
+        def prepare_v2(*args: Any, **kwargs: Any) -> Any:
+            batch = prepare(*args, **kwargs)
+            on_batch(batch.req_ids, batch.num_computed_tokens_np, batch.num_scheduled_tokens)
+            return batch
+
+        runner.prepare_inputs = prepare_v2
+    else:
+        prepare = runner._prepare_inputs
+
+        def prepare_v1(scheduled: Any, counts: np.ndarray) -> Any:
+            batch = runner.input_batch
+            on_batch(batch.req_ids, batch.num_computed_tokens_cpu[: batch.num_reqs], counts)
+            return prepare(scheduled, counts)
+
+        runner._prepare_inputs = prepare_v1
+
+
+def runs_python(config: Any) -> bool:
+    """Whether every step is uncompiled anyway."""
+    compilation = config.compilation_config
+    graphs = compilation.cudagraph_mode not in (None, CUDAGraphMode.NONE)
+    return compilation.mode == CompilationMode.NONE and not graphs
+
+
+@contextmanager
+def uncompiled(runner: Any, compiled_modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Run the model's Python: neither its compiled code nor a CUDA graph, and so no padding."""
+    with ExitStack() as stack:
+        for module in compiled_modules:
+            stack.enter_context(_swapped(module, "do_not_compile", True))
+        if not _is_v2(runner):
+            name = "_determine_batch_execution_and_padding"
+            eager = partial(getattr(runner, name), force_eager=True)
+            stack.enter_context(_swapped(runner, name, eager))
+        elif runner.cudagraph_manager is not None:
+            stack.enter_context(_swapped(runner.cudagraph_manager, "_graphs_captured", False))
+        yield
+
+
+def model_output(output: Any) -> Any:
+    """The `ModelRunnerOutput`, which asynchronous scheduling wraps."""
+    for name in ("model_runner_output", "_model_runner_output"):
+        output = getattr(output, name, output)
+    return output
+
+
+def _is_v2(runner: Any) -> bool:
+    return hasattr(runner, "prepare_inputs")
+
+
+@contextmanager
+def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -1,0 +1,92 @@
+"""vLLM's scheduler with steering-aware cache keys, entered through `scheduler_cls`.
+
+It also lets interactive requests ahead of batches, and returns readouts to the API process.
+"""
+
+import time
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import RequestStatus
+
+from steerline_server.engine import cache_keys
+from steerline_server.engine.channel import read_order
+from steerline_server.engine.order import KEY
+
+_READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+_ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+class SteeringScheduler(Scheduler):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Naming a scheduler class bypasses vLLM's own choice of the asynchronous one.
+        config = args[0] if args else kwargs["vllm_config"]
+        asynchronous = config.scheduler_config.async_scheduling
+        return super().__new__(AsyncSteeringScheduler if asynchronous else cls)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._bulk: dict[str, bytes] = {}  # request: its readout, once there is one
+        self._rows_saved = 0
+
+    def add_request(self, request: Any) -> None:
+        if order := read_order(request.sampling_params):
+            if order.bulk:
+                self._bulk[request.request_id] = b""
+            marks = cache_keys.marks(order, request.num_prompt_tokens, request.request_id)
+            if marks and (hasher := request._block_hasher):
+                request._block_hasher = cache_keys.marked(hasher, marks, self.hash_block_size)
+                request.block_hashes.clear()
+                request.update_block_hashes()
+        super().add_request(request)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        if 0 < len(self._bulk) < len(self.requests):
+            self._put_interactive_first()
+        return super().schedule(*args, **kwargs)
+
+    def update_from_output(self, scheduled: Any, output: Any) -> Any:
+        if report := getattr(output, KEY, None):
+            self._rows_saved += report.rows_saved
+            self._bulk.update((i, r) for i, r in report.readouts.items() if i in self._bulk)
+        return super().update_from_output(scheduled, output)
+
+    def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """vLLM puts the first value on the request's last output, as `kv_transfer_params`."""
+        kv_params, ec_params = super()._free_request(request, *args, **kwargs)
+        readout = self._bulk.pop(request.request_id, None)
+        if readout is not None and request.status in _ANSWERED:
+            kv_params, self._rows_saved = {KEY: [readout, self._rows_saved]}, 0
+        return kv_params, ec_params
+
+    def _put_interactive_first(self) -> None:
+        """Interactive requests head both queues, and take seats and KV from the newest cells."""
+        self.running.sort(key=self._is_bulk)  # vLLM preempts from the end
+        urgent = [r for r in self.waiting if not self._is_bulk(r) and r.status in _READY]
+        if not urgent:
+            return
+        groups = len(self.kv_cache_config.kv_cache_groups)
+        blocks = groups * sum(r.num_tokens // self.block_size + 1 for r in urgent)
+        pool = self.kv_cache_manager.block_pool
+        while (
+            self.running
+            and self._is_bulk(self.running[-1])
+            and (
+                len(self.running) + len(urgent) > self.max_num_active_reqs
+                or pool.get_num_free_blocks() < blocks
+            )
+        ):
+            cell = self.running.pop()
+            self._preempt_request(cell, time.monotonic(), drop_stale_output=True)
+            getattr(self, "prev_step_scheduled_req_ids", set()).discard(cell.request_id)
+        self.waiting.remove_requests(urgent)
+        for request in reversed(urgent):
+            self.waiting.prepend_request(request)
+
+    def _is_bulk(self, request: Any) -> bool:
+        return request.request_id in self._bulk
+
+
+class AsyncSteeringScheduler(SteeringScheduler, AsyncScheduler):
+    pass

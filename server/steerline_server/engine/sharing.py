@@ -1,0 +1,103 @@
+"""The shared trunk's plan: which rows of a step are duplicates, and through which blocks.
+
+Two rows entering a block are equal if they end the same token prefix and everything steered
+before that block, at their position or earlier, was steered alike. Rows only ever grow apart,
+so a step is a run of stages, each with more distinct rows than the last.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from steerline_server.engine.order import Phase, Share
+from steerline_server.engine.routing import Span, Tracked
+
+
+@dataclass(frozen=True)
+class Stage:
+    blocks: range
+    keep: np.ndarray  # the rows computed, ascending; of each span, its last ones
+    expand: np.ndarray  # for every row, its place in `keep`
+
+
+def plan(spans: Sequence[Span], blocks: range) -> list[Stage]:
+    """Stages from the first block on, for as long as they save a twentieth of the rows."""
+    offsets = [0, *accumulate(span.count for span in spans)]
+    siblings = [
+        (request, start, start + count, offset)
+        for (request, start, count), offset in zip(spans, offsets, strict=False)
+        if request and request.order.share and start + count <= len(request.prompt)
+    ]
+    if len(siblings) < 2:
+        return []
+    # The earliest start owns a row, so the duplicates of a span are always its first rows.
+    siblings.sort(key=lambda sibling: sibling[1])
+    requests = [request for request, *_ in siblings]
+    rows = np.concatenate([np.arange(at, at + end - start) for _, start, end, at in siblings])
+    prefixes = _prefix_ids([(request, start, end) for request, start, end, _ in siblings])
+    runs = [  # rows before and from the boundary
+        count
+        for request, start, end, _ in siblings
+        for split in [min(max(request.boundary, start), end)]
+        for count in (split - start, end - split)
+    ]
+
+    phases = [phase for r in requests for phase in (r.order.prompt, r.order.generation)]
+    diverge = {phase.edits[0].layer + 1 for phase in phases if phase.edits}
+    cuts = sorted({blocks.start} | (diverge & set(blocks)))
+    stages = []
+    for first, stop in zip(cuts, [*cuts[1:], blocks.stop], strict=True):
+        ids: dict[Hashable, int] = {}
+        histories = [ids.setdefault(h, len(ids)) for r in requests for h in _histories(r, first)]
+        identity = prefixes * len(ids) + np.repeat(histories, runs)
+        _, earliest, group = np.unique(identity, return_index=True, return_inverse=True)
+        owner = np.arange(offsets[-1])
+        owner[rows] = rows[earliest[group]]
+        keep, expand = np.unique(owner, return_inverse=True)
+        if len(keep) > 0.95 * len(owner):
+            break
+        stages.append(Stage(range(first, stop), keep, expand))
+    return stages
+
+
+def rows_saved(stages: Sequence[Stage]) -> int:
+    return sum(len(stage.blocks) * (len(stage.expand) - len(stage.keep)) for stage in stages)
+
+
+def pays(spans: Sequence[Span], blocks: range, share: float, rows: int) -> bool:
+    """Whether sharing saves at least `share` of the step and the work of `rows` whole rows."""
+    saved = rows_saved(plan(spans, blocks)) / len(blocks)
+    if any(span.request and span.request.order.share == Share.ALWAYS for span in spans):
+        return saved > 0
+    return saved > max(rows, share * sum(span.count for span in spans))
+
+
+def _histories(request: Tracked, block: int) -> tuple[Hashable, Hashable]:
+    """What has steered a prompt row, and a generation row, that enters this block."""
+
+    def key(phase: Phase) -> bytes:
+        return phase.key if phase.edits and phase.edits[0].layer < block else b""
+
+    prompt, generation = key(request.order.prompt), key(request.order.generation)
+    return prompt, prompt if generation == prompt else (prompt, generation, request.boundary)
+
+
+def _prefix_ids(spans: Sequence[tuple[Tracked, int, int]]) -> np.ndarray:
+    """For each row, a number that is equal exactly where salt and token prefix are.
+
+    In sorted order a sequence shares its longest prefix with its neighbour, so no hash is needed.
+    """
+    keyed = [(request.order.salt, request.prompt[:end].tobytes()) for request, _, end in spans]
+    found: list[np.ndarray] = [np.empty(0)] * len(spans)
+    salt, tokens, ids, unused = None, np.empty(0), np.empty(0, np.int64), 0
+    for i in sorted(range(len(spans)), key=keyed.__getitem__):
+        request, start, end = spans[i]
+        overlap = min(len(tokens), end) if keyed[i][0] == salt else 0
+        differs = np.flatnonzero(tokens[:overlap] != request.prompt[:overlap])
+        common = differs[0] if len(differs) else overlap
+        ids = np.concatenate([ids[:common], np.arange(unused, unused + end - common)])
+        salt, tokens, unused = keyed[i][0], request.prompt[:end], unused + end - common
+        found[i] = ids[start:]
+    return np.concatenate(found)

@@ -1,0 +1,76 @@
+"""Start vLLM's own server with our worker, scheduler, plugin and guard."""
+
+import copy
+import dataclasses
+import os
+from argparse import Namespace
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+from vllm.logger import configure_logging_from_args
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from steerline.errors import SteerlineError
+from steerline_server import limits
+from steerline_server.engine.order import KEY, Layout
+from steerline_server.engine.support import refusals
+
+DEFAULTS = {
+    "max_num_seqs": 256,  # each has a slot in the tables
+    "max_num_batched_tokens": 8192,  # siblings share only within a step
+    "max_num_queued_reqs": limits.QUEUED_REQUESTS,
+    "shutdown_timeout": 30,
+}
+
+
+def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) -> None:
+    cli_env_setup()
+    command = ServeSubcommand()
+    parser = FlexibleArgumentParser(prog="steerline")
+    command.subparser_init(parser.add_subparsers(dest="subparser")).set_defaults(**DEFAULTS)
+    args = parser.parse_args(["serve", *flags])
+    args.model = args.model_tag
+    configure_logging_from_args(args)
+    command.validate(args)
+    if args.worker_cls != "auto" or args.scheduler_cls or args.grpc or args.api_key:
+        raise SteerlineError(
+            "Steerline sets --worker-cls and --scheduler-cls itself, does not serve gRPC, and "
+            "takes its key from --api-key or STEERLINE_API_KEY alone."
+        )
+    if current_platform.is_cpu():
+        _fit_a_cpu(args)
+    layout = _layout(args, layers, projections)
+    args.worker_cls = "steerline_server.engine.worker.SteeringWorker"
+    args.scheduler_cls = "steerline_server.engine.scheduler.SteeringScheduler"
+    args.additional_config = {**(args.additional_config or {}), KEY: dataclasses.asdict(layout)}
+    args.middleware = [*args.middleware, "steerline_server.api.guard.Guard"]
+    command.cmd(args)
+
+
+def _fit_a_cpu(args: Namespace) -> None:
+    """vLLM would take nearly all the memory, and leave a core idle however few there are."""
+    if args.kv_cache_memory_bytes is None:
+        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "4")
+    if (os.cpu_count() or 1) <= 4:
+        os.environ.setdefault("VLLM_CPU_NUM_OF_RESERVED_CPU", "0")
+
+
+def _layout(args: Namespace, layers: tuple[int, ...] | None, projections: int) -> Layout:
+    """Resolve the configuration once here, so that a refusal comes before any weights load."""
+    engine_args = AsyncEngineArgs.from_cli_args(copy.deepcopy(args))
+    config = engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    if refused := refusals(config):
+        raise SteerlineError(f"Steering could be silently wrong with {' and '.join(refused)}.")
+    depth = config.model_config.get_total_num_hidden_layers()
+    if layers and layers[-1] >= depth:
+        raise SteerlineError(f"--steer-layers has {layers[-1]}; the last layer is {depth - 1}.")
+    return Layout.fit(
+        layers or tuple(range(depth)),
+        config.model_config.get_hidden_size(),
+        config.scheduler_config.max_num_seqs,
+        projections,
+        config.scheduler_config.max_num_batched_tokens,
+    )

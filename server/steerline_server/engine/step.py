@@ -1,0 +1,95 @@
+"""An uncompiled step, block by block: the shared trunk, capture and early exit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from steerline_server.engine.hook import BlockOutput, Tables, stream_of
+from steerline_server.engine.sharing import Stage
+
+ToDevice = Callable[[np.ndarray], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A stage with its indices on the device."""
+
+    stage: Stage
+    keep: Tensor
+    expand: Tensor
+
+
+def attend_for_all(rows: Rows, attend: Callable[..., Tensor], *qkv: Tensor) -> Tensor:
+    """Give attention every row, so that it fills each request's KV cache as it always does."""
+    return attend(*(x.index_select(0, rows.expand) for x in qkv)).index_select(0, rows.keep)
+
+
+@dataclass
+class Step:
+    """Set as `Tables.detour`, it is called in place of each block."""
+
+    tables: Tables
+    steered: Mapping[int, int]  # layer: projections. Other layers skip the hook
+    attention: Mapping[int, Any] = field(default_factory=dict)  # each block's attention module
+    attend: Callable[..., Tensor] = attend_for_all
+    taps: Mapping[int, Callable[[Tensor], None]] = field(default_factory=dict)  # get the stream
+    last_layer: int | None = None  # later blocks are skipped
+    _rows: dict[int, Rows] = field(default_factory=dict)
+    _output: Any = None
+
+    def share(self, stages: Sequence[Stage], to_device: ToDevice) -> None:
+        for stage in stages:
+            rows = Rows(stage, to_device(stage.keep), to_device(stage.expand))
+            self._rows.update(dict.fromkeys(stage.blocks, rows))
+
+    def __call__(self, block: Any, args: tuple, kwargs: dict) -> BlockOutput:
+        layer = block.steering_layer
+        if self.last_layer is not None and layer > self.last_layer:
+            return self._output
+        before, after = self._rows.get(layer), self._rows.get(layer + 1)
+        if before is None:
+            output = block.unsteered_forward(*args, **kwargs)
+        else:
+            output = self._on_distinct_rows(block, before, args, kwargs)
+            if after is not before:  # this layer's steering is what sets rows apart
+                index = before.expand[after.keep] if after else before.expand
+                output = _take(output, index, len(before.keep))
+        if layer in self.steered:
+            tokens = (output[0] if isinstance(output, tuple) else output).shape[-2]
+            lanes = self.tables.lanes[after.keep] if after else self.tables.lanes[:tokens]
+            output = self.tables.steer(output, block.steering_column, lanes, self.steered[layer])
+        if layer in self.taps:
+            stream = stream_of(output)
+            self.taps[layer](stream[after.expand] if after else stream)
+        if layer == self.last_layer:
+            self._output = output
+        return output
+
+    def _on_distinct_rows(self, block: Any, rows: Rows, args: tuple, kwargs: dict) -> BlockOutput:
+        # The stream is already narrow, except at the first block. Positions never are.
+        args, kwargs = _take((args, kwargs), rows.keep, len(rows.expand))
+        attention = self.attention[block.steering_layer]
+        # Not a module hook: vLLM's Transformers backend calls forward directly.
+        attention.forward = partial(self.attend, rows, attention.forward)
+        try:
+            return block.unsteered_forward(*args, **kwargs)
+        finally:
+            del attention.forward
+
+
+def _take(nest: Any, index: Tensor, tokens: int) -> Any:
+    """Select rows from each tensor that has `tokens` of them: [tokens, ...] or [1, tokens, ...]."""
+
+    def select(tensor: Tensor) -> Tensor:
+        one_row = tensor.ndim == 2 and tensor.is_floating_point()  # [1, d], not [1, tokens]
+        if tensor.shape[:2] == (1, tokens) and not one_row:
+            return tensor.index_select(1, index)
+        return tensor.index_select(0, index) if tensor.shape[:1] == (tokens,) else tensor
+
+    return tree_map_only(torch.Tensor, select, nest)

@@ -1,0 +1,172 @@
+"""vLLM's worker with the hook attached, entered through `worker_cls`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from steerline_server.engine import hook, runner, sharing
+from steerline_server.engine.channel import Report, read_layout, read_order
+from steerline_server.engine.order import KEY
+from steerline_server.engine.readout import Readouts
+from steerline_server.engine.routing import Router, Span, Tracked, steered_layers
+from steerline_server.engine.step import Step
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+
+    from steerline_server.engine.cpu_attention import AttendOnce
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+logger = init_logger("vllm.steerline")
+
+
+class SteeringWorker(Worker):
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """The tables are made here, before vLLM gives the remaining memory to the KV cache."""
+        super().load_model(*args, **kwargs)
+        self._model = self.model_runner.get_model()
+        blocks = runner.find_blocks(self._model, self.model_config.get_total_num_hidden_layers())
+        layout = read_layout(self.vllm_config)
+        self._tables = hook.Tables(layout, self.device)
+        hook.attach(blocks, layout, self._tables)
+
+        self._blocks = range(min(blocks), max(blocks) + 1)
+        self._attention = runner.find_attention(blocks)
+        self._compiled = [m for m in self._model.modules() if hasattr(m, "do_not_compile")]
+        self._always_python = runner.runs_python(self.vllm_config)
+        self._to_device = partial(async_tensor_h2d, device=self.device)
+        self._router = Router(self._tables, layout, lambda a, out: async_tensor_h2d(a, out=out))
+        self._readouts = Readouts(self._to_device)
+        self._tracked: dict[str, Tracked] = {}
+        self._sharing = False
+        self._report = Report()
+        runner.watch_batches(self.model_runner, self._on_batch)
+        self._profile_an_uncompiled_step(dict.fromkeys(layout.layers[:1], layout.projections))
+
+    def determine_available_memory(self) -> int:
+        available = super().determine_available_memory()
+        tables = sum(table.nbytes for table in self._tables.buffers())
+        logger.info("Steering tables: %d MiB. KV cache: %d MiB.", tables >> 20, available >> 20)
+        return available
+
+    @torch.inference_mode()
+    def execute_model(self, scheduled: Any) -> Any:
+        self._track(scheduled)
+        self._report = Report()
+        spans = self._bulk_spans(scheduled)
+        self._sharing = bool(self._attention) and sharing.pays(spans, self._blocks, *self._price())
+        capturing = any(span.request and span.request.order.capture for span in spans)
+        with ExitStack() as stack:
+            if self._always_python or self._sharing or capturing:
+                stack.enter_context(self._detour(Step(self._tables, {}, self._attention)))
+            output = super().execute_model(scheduled)
+        if scheduled.total_num_scheduled_tokens:
+            self._report.readouts = self._readouts.finish(self._logits_at)
+        return output
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().sample_tokens(*args, **kwargs)
+        result = runner.model_output(output)
+        if (self._report.readouts or self._report.rows_saved) and result and result.req_ids:
+            setattr(result, KEY, self._report)
+        return output
+
+    def execute_dummy_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._router.route([])
+        return super().execute_dummy_batch(*args, **kwargs)
+
+    def steering_state(self) -> dict[str, int]:
+        slots = self._router.layout.slots
+        return {
+            "slots": slots,
+            "slots_in_use": slots - len(self._router.free),
+            "requests": len(self._tracked),
+        }
+
+    def _track(self, scheduled: Any) -> None:
+        """A preempted request gives up its slot and keeps its order."""
+        for request_id in (*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())):
+            if request := self._tracked.get(request_id):
+                self._router.release(request)
+        for request_id in scheduled.finished_req_ids:
+            self._tracked.pop(request_id, None)
+            self._readouts.forget(request_id)
+        for new in scheduled.scheduled_new_reqs:
+            if new.req_id not in self._tracked and (order := read_order(new.sampling_params)):
+                prompt = np.array(new.prompt_token_ids or [0] * new.prompt_len, np.int32)
+                self._tracked[new.req_id] = Tracked(new.req_id, order, prompt)
+
+    def _bulk_spans(self, scheduled: Any) -> list[Span]:
+        """The step in the scheduler's order, if it prefills for a batch.
+
+        The runner picks a CUDA graph before it orders its rows, so the choice to go without one
+        is made on this.
+        """
+        cached = scheduled.scheduled_cached_reqs
+        starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        starts.update((new.req_id, new.num_computed_tokens) for new in scheduled.scheduled_new_reqs)
+        find = self._tracked.get
+        if not any(
+            (r := find(i)) and r.order.bulk and n < len(r.prompt) for i, n in starts.items()
+        ):
+            return []
+        return [Span(find(i), starts[i], n) for i, n in scheduled.num_scheduled_tokens.items()]
+
+    def _price(self) -> tuple[float, int]:
+        """What sharing must save to beat the usual path: a share of the step, and rows."""
+        if self._always_python or current_platform.is_cpu():
+            return 0.05, 16
+        return 0.25, 256  # fused kernels are lost, and on a small step a CUDA graph too
+
+    def _on_batch(self, ids: Sequence[str], starts: np.ndarray, counts: np.ndarray) -> None:
+        spans = [*map(Span, map(self._tracked.get, ids), starts.tolist(), counts.tolist())]
+        self._router.route(spans)
+        taps = self._readouts.begin(spans)
+        if (step := self._tables.detour) is None:
+            return
+        step.steered, step.taps = steered_layers(spans), taps
+        captures = [r.order.capture for r, _, _ in spans if r and r.order.capture]
+        if len(captures) == len(spans):
+            step.last_layer = max(max(capture.layers) for capture in captures)
+        elif self._sharing:
+            stages = sharing.plan(spans, self._blocks)
+            step.share(stages, self._to_device)
+            self._report.rows_saved = sharing.rows_saved(stages)
+            if current_platform.is_cpu():
+                step.attend = AttendOnce(self.model_runner.attn_groups)
+
+    def _logits_at(self, rows: Tensor) -> Tensor | None:
+        state = self.model_runner.execute_model_state
+        if state is None or state.hidden_states is None:  # not the last pipeline stage
+            return None
+        return self._model.compute_logits(state.hidden_states[rows])
+
+    @contextmanager
+    def _detour(self, step: Step) -> Iterator[None]:
+        self._tables.detour = step
+        try:
+            with runner.uncompiled(self.model_runner, self._compiled):
+                yield
+        finally:
+            self._tables.detour = None
+
+    def _profile_an_uncompiled_step(self, steered: dict[int, int]) -> None:
+        """It holds more temporaries than a compiled one, and the KV cache must leave them room."""
+        profile = self.model_runner.profile_run
+
+        def profile_both(*args: Any, **kwargs: Any) -> None:
+            with self._detour(Step(self._tables, steered)):
+                profile(*args, **kwargs)
+            if not self._always_python:
+                profile(*args, **kwargs)
+
+        self.model_runner.profile_run = profile_both

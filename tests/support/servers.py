@@ -1,0 +1,30 @@
+"""Real servers for tests."""
+
+import re
+from contextlib import contextmanager
+
+import httpx
+
+from steerline.launch import local_server
+from tests.support.stacks import on_gpu
+
+# One process fewer, so a quicker start.
+ENV = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "1"}
+
+
+@contextmanager
+def serve(model, folder, *flags, compiled=False, env=None):
+    """In float32, where batch shape does not change the answer."""
+    arguments = [model, "--vector-dir", str(folder / "vectors"), "--dtype", "float32"]
+    arguments += ["--max-model-len", "2048", *([] if compiled else ["--enforce-eager"])]
+    if on_gpu():  # several servers share the card
+        arguments += ["--gpu-memory-utilization", "0.1"]
+    environment = ENV | (env or {})
+    with local_server([*arguments, *flags], folder / "server.log", env=environment) as server:
+        yield server
+
+
+def metric(server, name, **options):
+    """The sum of a Prometheus metric over its labels."""
+    text = httpx.get(f"{server.url}/metrics", **options).text
+    return sum(map(float, re.findall(rf"^{name}(?:_total)?(?:{{.*}})? (\S+)$", text, re.M)))
