@@ -79,5 +79,5 @@ def _dress(axes: Axes, title: str) -> None:
         axes.yaxis.set_major_formatter(lambda value, _: figure(value))
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
-        axes.set_ylim(0, max(axes.dataLim.ymax * 1.15, 0.001))
+        axes.set_ylim(0, axes.dataLim.ymax * 1.15 if 0 < axes.dataLim.ymax < math.inf else 1)
     axes.set_xlim(left=0)

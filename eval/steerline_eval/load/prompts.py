@@ -78,8 +78,8 @@ def _conversation(row: Row) -> Conversation:
     if not turns:
         raise row.error("the conversation has no user turn. Add one or delete the row.")
     length = row.number("output_tokens") if "output_tokens" in row.values else DEFAULT_OUTPUT_LEN
-    if length < 1 or length % 1:
-        raise row.error("'output_tokens' must be a whole number from 1.")
+    if length < 1 or length % 1 or row.text("output_tokens").endswith(".000"):
+        raise row.error("'output_tokens' must be a whole number from 1, with no separator.")
     system = [row.text("system"), *(text for role, text in messages if role == "system")]
     return Conversation(turns, int(length), "\n\n".join(filter(None, system)))
 
@@ -90,7 +90,8 @@ def _message(item: Any, row: Row) -> tuple[str, str]:
         case str():
             return "user", item
         case {"role": str(role), "content": str(text)} | {"from": str(role), "value": str(text)}:
-            role = _ROLES.get(role.lower(), role.lower())
+            role = role.strip().lower()
+            role = _ROLES.get(role, role)
             if role in ("system", "user", "assistant"):
                 return role, text
     raise row.error(

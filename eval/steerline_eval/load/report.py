@@ -23,7 +23,7 @@ HEADINGS = dict(zip(AXES, ["input", "output", "steerings", "share", "conc.", "ra
 def figure(value: float | None) -> str:
     """Three significant digits, and no exponent."""
     if value is None:
-        return "–"
+        return "-"
     return f"{value:.0f}" if value >= 100 else f"{round(value, 4):.3g}"
 
 
@@ -53,7 +53,9 @@ class Report:
 
     @property
     def objective(self) -> str:
-        limits = [f"{name.upper()} ≤ {limit:g} ms" for name, limit in self.plan.goodput.items()]
+        limits = [
+            f"{name.upper()} within {limit:g} ms" for name, limit in self.plan.goodput.items()
+        ]
         return f"{' and '.join(limits)} for {self.plan.attainment * 100:g}% of requests"
 
     def header(self) -> list[str]:
@@ -70,7 +72,7 @@ class Report:
             cells.append(f"{figure(median)}/{figure(tail)}")
         cells.append(str(summary["failed"]))
         if self.plan.goodput:
-            cells.append(f"{figure(summary['request_goodput'])} {'✗' if result.missed else '✓'}")
+            cells.append(f"{figure(summary['request_goodput'])} {'no' if result.missed else 'ok'}")
         return cells
 
     def warnings(self) -> list[str]:

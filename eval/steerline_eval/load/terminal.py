@@ -15,7 +15,7 @@ from steerline_eval.load.plan import Point
 from steerline_eval.load.report import Report, figure
 from steerline_eval.load.stream import Outcome
 
-_WIDTHS = {"TTFT": 11, "TPOT": 9, "ITL": 9, "E2EL": 11, "tok/s": 6, "good/s": 7}
+_WIDTHS = {"TTFT": 11, "TPOT": 9, "ITL": 9, "E2EL": 11, "tok/s": 6, "good/s": 8}
 
 
 class Display:
@@ -54,7 +54,7 @@ class Display:
         if len(self.report.results) == 1:
             self._say(f"Latencies are in ms, as median/{self.report.tail}.", "dim")
             if self.report.plan.goodput:
-                self._say(f"✓ is {self.report.objective}, and no backlog.", "dim")
+                self._say(f"'ok' is {self.report.objective}, and no backlog.", "dim")
             self._print_row(self.report.header(), "bold")
         spoilt = result.summary["failed"] or result.summary["generator_limited"]
         self._print_row(self.report.row(result), "yellow" if spoilt else "")
@@ -73,4 +73,5 @@ class Display:
         self._say(" ".join(map(str.rjust, cells, widths)), style)
 
     def _say(self, text: str, style: str = "") -> None:
+        text = text.encode(self.console.encoding, "replace").decode(self.console.encoding)
         self.console.print(plain(text), style=style, soft_wrap=True)

@@ -29,7 +29,7 @@ def test_a_sweep_runs_every_combination_and_saves_it_three_ways(fake, tmp_path):
     measured = fake.bodies[4:]  # after the warm-up
     assert [len(body["prompt"].split()) for body in measured] == [3] * 10 + [6] * 10
     assert all(body["ignore_eos"] and "steering" not in body for body in measured)
-    assert output.count("✓\n") == 4
+    assert output.count(" ok\n") == 4
     with (tmp_path / "run.csv").open(encoding="utf-8-sig") as file:
         ttfts = [float(row["p99_ttft_ms"]) for row in csv.DictReader(file)]
     assert ttfts == [result["p99_ttft_ms"] for result in saved["results"]]

@@ -66,6 +66,7 @@ def test_every_form_of_a_conversation_reads_alike(tmp_path, name, text):
         ({"prompt": [1, 2, 3]}, "each turn must be"),
         ({"prompt": repr(OPENAI)}, "not JSON"),
         ({"prompt": "Hi", "output_tokens": 0}, "whole number"),
+        ({"prompt": "Hi", "output_tokens": "2.000"}, "no separator"),
         ({"prompt": "Hi", "output_tokens": 1.5}, "whole number"),
     ],
 )
