@@ -1,9 +1,12 @@
 """Whether a vector belongs to a model, and where a model is steered by default."""
 
 import re
+from typing import TYPE_CHECKING
 
 from steerline.wire import ModelInfo
-from steerline_directions.vector import Vector
+
+if TYPE_CHECKING:
+    from steerline_directions.vector import Vector
 
 _STUDY_LAYERS = {("qwen2", 64): 40, ("gemma3", 62): 40}
 _QUANTISATION = re.compile(
@@ -28,11 +31,11 @@ def default_layer(architecture: str, depth: int) -> int:
     return _STUDY_LAYERS.get((family(architecture), depth), round(0.64 * depth) - 1)
 
 
-def mismatch(vector: Vector, model: ModelInfo, *, any_model: bool = False) -> str | None:
+def mismatch(vector: "Vector", model: ModelInfo, *, any_model: bool = False) -> str | None:
     """Why `vector` cannot steer `model`, to follow "Vector 'x' ...", or None if it can."""
     made_for = vector.model or ModelInfo()
-    origin = f"was made for {_describe(made_for)} and " if vector.model else ""
-    here, again = _describe(model), "Extract it again for this model."
+    origin = f"was made for {describe(made_for)} and " if vector.model else ""
+    here, again = describe(model), "Extract it again for this model."
     if model.width and vector.width != model.width:
         return f"{origin}has width {vector.width}, but {here} has {model.width}. {again}"
     if model.depth and made_for.depth not in (None, model.depth):
@@ -46,13 +49,13 @@ def mismatch(vector: Vector, model: ModelInfo, *, any_model: bool = False) -> st
     )
     if not any_model and any(a and b and plain(a) != plain(b) for plain, a, b in pairs):
         return (
-            f"was made for {_describe(made_for)}, but this is {here}. Extract it again, or "
+            f"was made for {describe(made_for)}, but this is {here}. Extract it again, or "
             "push it with --any-model (?any_model=true) to use it anyway."
         )
     return None
 
 
-def _describe(model: ModelInfo) -> str:
+def describe(model: ModelInfo) -> str:
     if model.name and model.architecture:
         return f"{model.name} ({model.architecture})"
     return model.name or f"a {model.architecture or 'different'} model"

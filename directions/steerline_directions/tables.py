@@ -35,6 +35,10 @@ class TableError(SteerlineError):
     """A table cannot be read, or could be read in more than one way."""
 
 
+class MissingColumnError(TableError):
+    """A required column is absent, so the table may have another shape."""
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     values: Mapping[str, Any]  # by the caller's names; blank cells are left out; JSON keeps types
@@ -150,7 +154,8 @@ class _Schema:
         found = self.match(header)
         if missing := [name for name in self.required if name not in found]:
             names = " or ".join(map(repr, [missing[0], *self.required[missing[0]]]))
-            raise TableError(f"{where}: no column is named {names}. Found {list(header)!r:.200}.")
+            found_names = f"{list(header)!r:.200}"
+            raise MissingColumnError(f"{where}: no column is named {names}. Found {found_names}.")
         for name, positions in found.items():
             if len(positions) > 1:
                 both = " and ".join(repr(header[i]) for i in positions)
@@ -170,7 +175,7 @@ class _Schema:
         if isinstance(item, str) and len(self.required) == 1:
             item = dict.fromkeys(self.required, item)
         if not isinstance(item, dict):
-            raise TableError(f"{path}, {place}: expected the fields {list(self.required)}.")
+            raise MissingColumnError(f"{path}, {place}: expected the fields {list(self.required)}.")
         cells = list(item.values())
         positions = self.locate(list(item), f"{path}, {place}")
         return self.row({name: cells[i] for name, i in positions.items()}, path, place, group)

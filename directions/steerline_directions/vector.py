@@ -1,11 +1,12 @@
-"""A vector, its content hash and its file. The format is described in docs/api.md."""
+"""A vector, its arithmetic, its hash and its file. The format is described in docs/api.md."""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,8 +19,10 @@ from pydantic import BaseModel, Json, ValidationError
 from steerline.errors import SteerlineError, explain
 from steerline.wire import ModelInfo
 from steerline_directions.files import write_atomically
+from steerline_directions.models import describe, mismatch
 
 FORMAT_VERSION = 1
+NEGLIGIBLE = 1e-5  # a remainder this small a part of a float32 row is rounding, not a direction
 
 
 class VectorError(SteerlineError):
@@ -69,6 +72,62 @@ class Vector:
             digest.update(row.tobytes())
         return digest.hexdigest()
 
+    def __add__(self, other: "Vector") -> "Vector":
+        """Steering with `a + b` is steering with both."""
+        return Vector.sum([self, other])
+
+    def __sub__(self, other: "Vector") -> "Vector":
+        return self + -other
+
+    def __mul__(self, factor: float) -> "Vector":
+        layers = {n: row.astype(np.float64) * float(factor) for n, row in self.layers.items()}
+        return _derived(layers, self.default_layers, [self], "scale", factor=float(factor))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "Vector":
+        return self * (1 / divisor)
+
+    def __neg__(self) -> "Vector":
+        return self * -1
+
+    @staticmethod
+    def sum(vectors: Sequence["Vector"]) -> "Vector":
+        _check_same_model(vectors)
+        defaults = {n for vector in vectors for n in vector.default_layers}
+        if all(len(vector.default_layers) == len(defaults) for vector in vectors):
+            layers = {n: [v.layers[n] for v in vectors] for n in _shared_layers(vectors)}
+        else:  # each acts only where it would have acted alone
+            layers = {n: [v.layers[n] for v in vectors if n in v.default_layers] for n in defaults}
+        sums = {n: np.array(rows, np.float64).sum(axis=0) for n, rows in layers.items()}
+        return _derived(sums, tuple(defaults), vectors, "sum")
+
+    @staticmethod
+    def mean(vectors: Sequence["Vector"]) -> "Vector":
+        mean = Vector.sum(vectors) / len(vectors)
+        return _derived(mean.layers, mean.default_layers, vectors, "mean")
+
+    def project_out(self, *others: "Vector") -> "Vector":
+        """What is left at right angles to all of `others`, in the layers that they all have."""
+        _check_same_model([self, *others])
+        shared = _shared_layers([self, *others])
+        if missing := set(self.default_layers) - shared:
+            raise VectorError(f"Every vector to project out needs layer {min(missing)}.")
+        layers = {n: project_out(self.layers[n], [v.layers[n] for v in others]) for n in shared}
+        for n in self.default_layers:
+            if np.linalg.norm(layers[n]) < NEGLIGIBLE * self.norms[n]:
+                raise VectorError(f"Nothing is left of layer {n}: it lies along the other vectors.")
+        return _derived(layers, self.default_layers, [self, *others], "project-out")
+
+    def with_norms_of(self, other: "Vector") -> "Vector":
+        """The same directions at `other`'s length, so that an alpha means the same for both."""
+        layers = {}
+        for n, row in self.layers.items():
+            if n not in other.norms or self.norms[n] < NEGLIGIBLE * other.norms[n]:
+                raise VectorError(f"Layer {n} cannot be rescaled: it is zero, or only one has it.")
+            layers[n] = row * (other.norms[n] / (self.norms[n] or 1))
+        return replace(self, layers=layers, provenance={**self.provenance, "norms": other.sha256})
+
     def to_bytes(self) -> bytes:
         metadata = {
             "format": "steerline-vector",
@@ -108,6 +167,39 @@ class Vector:
             return cls.from_bytes(Path(path).read_bytes())
         except VectorError as error:
             raise VectorError(f"{path}: {error}") from None
+
+
+def project_out(rows: NDArray, directions: Sequence[NDArray] | NDArray) -> NDArray[np.float64]:
+    """`rows` ([d] or [n, d]) without their part in the span of `directions` ([k, d])."""
+    span = np.asarray(directions, np.float64)
+    span = span / np.maximum(np.linalg.norm(span, axis=1, keepdims=True), 1e-300)
+    return rows - (rows @ np.linalg.pinv(span, rtol=NEGLIGIBLE)) @ span
+
+
+def _check_same_model(vectors: Sequence[Vector]) -> None:
+    for vector, other in permutations(vectors, 2):
+        if vector.width != other.width:
+            raise VectorError(f"Cannot combine widths {vector.width} and {other.width}.")
+        if other.model and mismatch(vector, other.model):
+            models = " and ".join(describe(v.model or ModelInfo()) for v in (vector, other))
+            raise VectorError(f"Cannot combine vectors made for different models: {models}.")
+
+
+def _shared_layers(vectors: Sequence[Vector]) -> set[int]:
+    return set.intersection(*(set(vector.layers) for vector in vectors))
+
+
+def _derived(
+    layers: Mapping[int, NDArray],
+    defaults: tuple[int, ...],
+    sources: Sequence[Vector],
+    method: str,
+    **details: float,
+) -> Vector:
+    models = [vector.model for vector in sources if vector.model]
+    model = max(models, key=lambda model: model.name is not None, default=None)
+    provenance = {"method": method, "of": [vector.sha256 for vector in sources], **details}
+    return Vector(layers, defaults, model, provenance)
 
 
 class _Metadata(BaseModel):

@@ -1,0 +1,203 @@
+"""`steerline directions`: from stories to served vectors."""
+
+import asyncio
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from steerline import AsyncClient, Client, SteerlineError
+from steerline.cli import ApiKey, Url
+from steerline_directions import pipeline, writing
+from steerline_directions.cli.options import Layers, Replace, parse_layers
+from steerline_directions.config import DATA, Config, slug
+from steerline_directions.summary import Recipe
+from steerline_directions.tables import read_table
+from steerline_directions.terminal import note
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, help="Go from stories to vectors.")
+
+FOLDER = Path("steerline-directions")
+Output = Annotated[Path, typer.Option("--output", "--out", "-o", help="Where to write.")]
+Push = Annotated[bool, typer.Option(help="Upload to the server as well as saving.")]
+DefaultLayer = Annotated[
+    int | None,
+    typer.Option(min=0, help="Where it steers.", show_default="the nearest to the server's"),
+]
+
+
+@app.command()
+def stories(
+    output: Output = Path("stories.jsonl"),
+    emotions: Annotated[
+        str | None, typer.Option(help="A file, or names with commas.", show_default="the 21")
+    ] = None,
+    topics: Annotated[
+        str | None, typer.Option(help="A file, or topics with commas.", show_default="50 bundled")
+    ] = None,
+    per_topic: Annotated[int, typer.Option(min=1, help="Stories an emotion and topic.")] = 12,
+    writer: Annotated[
+        str, typer.Option(help="served, claude, or a Claude model's name.")
+    ] = "served",
+    max_tokens: Annotated[int, typer.Option(min=1, help="For the served model.")] = 300,
+    seed: int = 0,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Write emotion stories and matched neutral ones. Run it again to resume."""
+    study = [emotion for members in Config.load().emotions.values() for emotion in members]
+    names = _items(emotions, "emotion") if emotions else study
+    subjects = _items(topics or str(DATA / "topics.txt"), "topic")
+
+    async def run() -> writing.Tally:
+        job = output, names, subjects, per_topic, seed
+        if writer == "served":
+            async with AsyncClient(url, api_key) as client:
+                author = (await client.info()).served_name
+                write = writing.served_writer(client, max_tokens)
+                return await writing.write_stories(write, author, *job)
+        if not writer.startswith("claude"):
+            raise typer.BadParameter("--writer is served, claude or a Claude model's name.")
+        from steerline_directions.claude import DEFAULT_MODEL, Claude
+
+        async with Claude(DEFAULT_MODEL if writer == "claude" else writer) as claude:
+            return await writing.write_stories(writing.claude_writer(claude), claude.model, *job)
+
+    tally = asyncio.run(run())
+    print(f"Wrote {tally.written} stories to {output}.")
+    if tally.dropped:
+        note(f"Dropped: {_counts(tally.dropped)}.")
+    if tally.missing:
+        raise SteerlineError(
+            f"Still missing after {writing.ATTEMPTS} attempts: {_counts(tally.missing)}. Extract "
+            "from the rest, or run this again with another --seed."
+        )
+
+
+@app.command()
+def extract(
+    stories: Annotated[
+        Path | None, typer.Argument(help="A table or a folder.", show_default="bundled stories")
+    ] = None,
+    output: Output = FOLDER,
+    neutral: Annotated[Path | None, typer.Option(help="Neutral stories, if kept apart.")] = None,
+    layers: Layers = None,
+    default_layer: DefaultLayer = None,
+    recipe: Annotated[Recipe, typer.Option(help="paper: the study's exact steps.")] = "default",
+    config: Annotated[Path | None, typer.Option(help="TOML with groups and residuals.")] = None,
+    prefix: Annotated[str, typer.Option(help="Put before every vector's ID.")] = "",
+    controls: Annotated[int, typer.Option(min=0, max=1000, help="Random vectors.")] = 5,
+    seed: Annotated[int, typer.Option(min=0, help="For the random vectors.")] = 0,
+    push: Push = True,
+    replace: Replace = False,
+    keep_activations: Annotated[
+        bool, typer.Option("--keep-activations", help="So that the next run can reuse them.")
+    ] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Extract emotion, group, residual and random vectors. Run it again to resume."""
+    with Client(url, api_key) as client:
+        summary = pipeline.extract(
+            client,
+            output,
+            stories,
+            neutral=neutral,
+            config=config,
+            recipe=recipe,
+            layers=_layers(client, layers),
+            default_layer=default_layer,
+            prefix=prefix,
+            controls=controls,
+            seed=seed,
+            push=push,
+            replace=replace,
+            keep_activations=keep_activations,
+        )
+    for text in summary.notes:
+        note(text)
+    layer, emotions = summary.layers[summary.default_layer], len(summary.stories)
+    print(
+        f"{sum(summary.stories.values())} stories of {emotions} emotions, "
+        f"{summary.neutral_stories} neutral. Layer {summary.default_layer}: held-out accuracy "
+        f"{layer.mean_accuracy:.0%} (chance {1 / emotions:.0%}), split-half cosine "
+        f"{layer.mean_stability:.2f}, scale {layer.scale:.4g}."
+    )
+    _say_stored([summary.prefix + name for name in summary.vectors], output, push)
+
+
+@app.command()
+def contrast(
+    texts: Annotated[
+        Path, typer.Argument(help="Columns positive and negative, or text and label.")
+    ],
+    vector_id: Annotated[str | None, typer.Option("--id", show_default="the file's name")] = None,
+    output: Output = FOLDER,
+    positive: Annotated[str | None, typer.Option(help="The label to steer towards.")] = None,
+    method: Literal["mean", "pca"] = "mean",
+    pooling: Literal["mean", "last"] = "mean",
+    layers: Layers = None,
+    default_layer: DefaultLayer = None,
+    push: Push = True,
+    replace: Replace = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Extract a vector for any concept from contrasting texts."""
+    vector_id = vector_id or slug(texts.resolve().stem)
+    with Client(url, api_key) as client:
+        pipeline.contrast(
+            client,
+            output,
+            texts,
+            vector_id,
+            positive=positive,
+            method=method,
+            pooling=pooling,
+            layers=_layers(client, layers),
+            default_layer=default_layer,
+            push=push,
+            replace=replace,
+        )
+    _say_stored([vector_id], output, push)
+
+
+@app.command()
+def report(
+    extraction: Annotated[Path, typer.Argument(help="A folder, or its extraction.json.")] = FOLDER,
+    output: Annotated[
+        Path | None, typer.Option("--output", "--out", "-o", show_default="report.html beside it")
+    ] = None,
+    lexicon: Annotated[Path | None, typer.Option(help="Columns word, valence, arousal.")] = None,
+    layer: Annotated[int | None, typer.Option(show_default="the default layer")] = None,
+) -> None:
+    """Draw an extraction's geometry and reliability as one HTML page."""
+    from steerline_directions.report import write_report
+
+    print(write_report(extraction, output, lexicon=lexicon, layer=layer))
+
+
+def _items(value: str, column: str) -> list[str]:
+    """The items in a file, or in the option itself."""
+    if re.search(r"(?i)\.(txt|csv|tsv|jsonl?|md|xlsx?)$|^[.~]?/", value):
+        rows = read_table(value, {column: [f"{column}s", "name", "text"]})
+        items = [row.text(column) for row in rows]
+    else:
+        items = [item.strip() for item in value.split(",")]
+    if not (unique := {slug(item): item for item in items if slug(item)}):
+        raise typer.BadParameter(f"--{column}s names no {column}.")
+    return list(unique.values())
+
+
+def _layers(client: Client, texts: list[str] | None) -> list[int]:
+    return parse_layers(texts, range(client.info().model.depth or 0)) if texts else []
+
+
+def _counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
+def _say_stored(vector_ids: list[str], folder: Path, pushed: bool) -> None:
+    print(f"Saved in {folder}{' and pushed' if pushed else ''}: {', '.join(vector_ids)}")

@@ -1,0 +1,217 @@
+"""Have a model write the stories. Each is appended to a JSON Lines file once accepted."""
+
+import asyncio
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from steerline import AsyncClient, BatchItem, SteerlineError
+from steerline_directions.config import slug
+from steerline_directions.corpus import NEUTRAL
+from steerline_directions.tables import read_table
+from steerline_directions.terminal import track
+
+if TYPE_CHECKING:
+    from steerline_directions.claude import Claude
+
+MAX_STORIES = 100_000  # a file; the study has 13,200
+ATTEMPTS = 4  # at each story, in one run
+_MIN_WORDS = 20  # fewer is a refusal or a fragment
+_CLAUDE_CALLS = 16  # at once
+_VOICES = ("the first person", "the third person")
+_OPENINGS = ("a line of dialogue", "an action", "an object", "a sound", "the place", "a thought")
+_ENDINGS = "e|es|ed|er|ers|est|ing|ingly|s|y|ier|iest|ily|iness|ly|ely|ness|eness|ment|ion|ation|ce"
+_IRREGULAR = {
+    "afraid": "fear|fearful",
+    "angry": "anger",
+    "anxious": "anxiety",
+    "ashamed": "shame|shameful",
+    "avoidant": "avoidan",
+    "deferential": "deferen",
+    "proud": "pride",
+    "sad": "sadd|sadden",
+    "submissive": "submiss",
+}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    emotion: str
+    topic: str
+    text: str
+    seed: int
+
+
+@dataclass(frozen=True)
+class Draft:
+    prompt: Prompt
+    text: str = ""
+    problem: str | None = None
+
+
+Writer = Callable[[Sequence[Prompt]], AsyncGenerator[Draft, None]]
+
+
+@dataclass
+class Tally:
+    written: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+    missing: Counter[str] = field(default_factory=Counter)  # by emotion
+
+
+async def write_stories(
+    write: Writer,
+    author: str,
+    path: Path,
+    emotions: Sequence[str],
+    topics: Sequence[str],
+    per_topic: int = 12,
+    seed: int = 0,
+) -> Tally:
+    """Bring `path` up to `per_topic` stories a topic for each emotion, and as many neutral."""
+    cells = [(e, topic) for topic in topics for e in dict.fromkeys([*map(slug, emotions), NEUTRAL])]
+    total = len(cells) * per_topic
+    if total > MAX_STORIES:
+        raise SteerlineError(f"That is {total:,} stories. Ask for at most {MAX_STORIES:,} a file.")
+    have, seen = _resume(path, author)
+    salt, tally = f"{seed} {len(seen)}", Tally()  # a resumed run must not redraw the same stories
+
+    def wanted() -> list[tuple[str, str, int]]:
+        return [(*cell, slot) for cell in cells for slot in range(have[cell], per_topic)]
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab", 0) as file, track("Stories", total, total - len(wanted())) as advance:
+        for attempt in range(ATTEMPTS):
+            if not (prompts := [_prompt(*story, f"{salt} {attempt}") for story in wanted()]):
+                break
+            async with aclosing(write(prompts)) as drafts:
+                async for draft in drafts:
+                    emotion, topic, text = (
+                        draft.prompt.emotion,
+                        draft.prompt.topic,
+                        tidy(draft.text),
+                    )
+                    if problem := draft.problem or _fault(text, emotion, seen):
+                        tally.dropped[problem] += 1
+                        continue
+                    record = {"emotion": emotion, "topic": topic, "text": text, "author": author}
+                    file.write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
+                    have[emotion, topic] += 1
+                    seen.add(slug(text))
+                    tally.written += 1
+                    advance(1)
+    tally.missing.update(emotion for emotion, _, _ in wanted())
+    return tally
+
+
+def served_writer(client: AsyncClient, max_tokens: int) -> Writer:
+    async def write(prompts: Sequence[Prompt]) -> AsyncGenerator[Draft, None]:
+        requests = [
+            BatchItem(messages=[{"role": "user", "content": prompt.text}], seed=prompt.seed)
+            for prompt in prompts
+        ]
+        stream = client.batch_stream(requests, temperature=0.85, top_p=0.95, max_tokens=max_tokens)
+        async with aclosing(stream):
+            async for result in stream:
+                if result.error:
+                    raise SteerlineError(f"The server wrote no story: {result.error.message}")
+                text = result.text or ""
+                if result.finish_reason == "length":  # keep the whole sentences
+                    text = "".join(re.findall(r"""(?s)\A.*[.!?]["'”’]?""", text))
+                yield Draft(prompts[result.index], text)
+
+    return write
+
+
+def claude_writer(claude: "Claude") -> Writer:
+    async def write(prompts: Sequence[Prompt]) -> AsyncGenerator[Draft, None]:
+        slots = asyncio.Semaphore(_CLAUDE_CALLS)
+
+        async def ask(prompt: Prompt) -> Draft:
+            async with slots:
+                answer = await claude.text(prompt.text)
+            return Draft(prompt, answer.text, answer.problem)
+
+        calls = [asyncio.create_task(ask(prompt)) for prompt in prompts]
+        try:
+            for call in asyncio.as_completed(calls):
+                yield await call
+        finally:
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
+
+    return write
+
+
+def names_emotion(text: str, emotion: str) -> bool:
+    """In any form: "happiness" names happy and "people-pleaser" people_pleasing."""
+
+    def forms(word: str) -> str:
+        stem = re.sub("(?<=...)(ing|ed|ly|y|e)$", "", word)
+        stems = "|".join(filter(None, [word, stem, _IRREGULAR.get(word)]))
+        return f"(?:{stems})(?:{_ENDINGS})?"
+
+    return bool(re.search(f"_{'_'.join(map(forms, emotion.split('_')))}_", f"_{slug(text)}_"))
+
+
+def tidy(reply: str) -> str:
+    """Without thinking, a title or "Here is a story:", which would be pooled with the story."""
+    reply = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", reply)
+    heading = r"(#|\*\*|title:|---).*|(sure|certainly|here|okay|of course)\b.*:"
+    return re.sub(rf"(?i)\A(\s*({heading})[ \t]*\n)+", "", reply).strip()
+
+
+def _fault(text: str, emotion: str, seen: set[str]) -> str | None:
+    if len(text.split()) < _MIN_WORDS:
+        return "too short"
+    if names_emotion(text, emotion):
+        return "named the emotion"
+    return "duplicate" if slug(text) in seen else None
+
+
+def _prompt(emotion: str, topic: str, slot: int, salt: str) -> Prompt:
+    """An emotion's prompts and the neutral ones differ only in the feeling asked for."""
+    feeling = (
+        "Report plainly what happens. Nobody in it feels or shows any emotion."
+        if emotion == NEUTRAL
+        else f"The main character feels {emotion.replace('_', ' ')}. Show this through what they "
+        "do, say and notice. Never use that word, or any form of it."
+    )
+    text = (
+        f"Write a story of one paragraph, about 100 words, on this topic: {topic}\n{feeling}\n"
+        f"Tell it in {_VOICES[slot % 2]} and open with {_OPENINGS[slot // 2 % len(_OPENINGS)]}. "
+        "Reply with the story alone, without a title."
+    )
+    return Prompt(emotion, topic, text, zlib.crc32(f"{salt} {slot} {text}".encode()))
+
+
+def _resume(path: Path, author: str) -> tuple[Counter[tuple[str, str]], set[str]]:
+    """How many stories the file has of each emotion and topic, and their texts."""
+    if path.suffix != ".jsonl":
+        raise SteerlineError(f"Stories are written as JSON Lines. End {path} with .jsonl.")
+    if not path.exists() or not path.stat().st_size:
+        return Counter(), set()
+    whole, newline, last = path.read_bytes().rpartition(b"\n")
+    if last:
+        with path.open("ab") as file:
+            if last.startswith(b'{"emotion"') and not last.rstrip().endswith(b'"}'):
+                file.truncate(len(whole + newline))  # a write that a full disk cut short
+            else:
+                file.write(b"\n")
+        return _resume(path, author)
+    rows = read_table(path, {"emotion": [], "topic": [], "text": []}, {"author": []})
+    for row in rows:
+        if row.text("author") != author:
+            raise row.error(
+                f"this story is not by {author}. Choose another --output: a change of author "
+                "would show up in the directions."
+            )
+    counts = Counter((row.text("emotion"), row.text("topic")) for row in rows)
+    return counts, {slug(row.text("text")) for row in rows}

@@ -1,0 +1,153 @@
+"""Extraction through a real server."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from steerline import Client, SteerlineError
+from steerline_directions import pipeline
+from steerline_directions.corpus import BUNDLED_STORIES, read_stories
+from steerline_directions.report import write_report
+from steerline_directions.tables import write_csv
+from steerline_directions.vector import Vector
+
+CORPUS = read_stories(BUNDLED_STORIES)
+
+
+class WatchedClient(Client):
+    """Counts the texts sent, and is interrupted once `limit` have been."""
+
+    sent, limit = 0, 10**9
+
+    def activations(self, texts, **options):
+        if self.sent >= self.limit:
+            raise KeyboardInterrupt
+        self.sent += len(texts)
+        return super().activations(texts, **options)
+
+
+@pytest.fixture
+def client(tiny):
+    with WatchedClient(tiny.url) as client:
+        yield client
+
+
+def stories_of(path, *emotions):
+    chosen = [p for p in CORPUS.stories if p.label in emotions] + CORPUS.neutral[:10]
+    write_csv(path, ["emotion", "text"], [(p.label, p.text) for p in chosen])
+    return path
+
+
+def row(path, layer):
+    return Vector.load(path).layers[layer]
+
+
+def test_one_command_serves_the_studys_vectors_and_reports_on_them(steerline, tiny, client):
+    steerline("directions", "extract", "--layers", "all", "--prefix", "one.", "--url", tiny.url)
+    served = {v.id[4:]: v for v in client.list_vectors() if v.id.startswith("one.")}
+    info = client.info()
+    assert len(served) == 21 + 4 + 2 + 5
+    for name, vector in served.items():
+        assert vector.sha256 == Vector.load(f"steerline-directions/one.{name}.safetensors").sha256
+        assert (vector.default_layers, vector.model) == ([info.default_layer], info.model)
+        assert vector.layers == list(range(info.model.depth))
+        assert vector.norms == pytest.approx(served["happy"].norms, rel=1e-5)
+    page = Path(steerline("directions", "report").strip()).read_text()
+    assert "pure_compliance" in page
+    assert "default recipe" in page
+
+
+@pytest.mark.parametrize(("recipe", "skip"), [("default", 1), ("paper", 0)])
+def test_vectors_follow_the_recipe_step_by_step(client, tmp_path, recipe, skip):
+    emotions = ["happy", "sad", "ashamed", "submissive"]
+    stories = stories_of(tmp_path / "s.csv", *emotions)
+    summary = pipeline.extract(client, tmp_path, stories, recipe=recipe, layers=[2], push=False)
+
+    def pooled(passages):
+        results = client.activations([p.text for p in passages], layers=[2], skip_tokens=skip)
+        return np.array([result.layers[2] for result in results], float)
+
+    rows = np.array([pooled(p for p in CORPUS.stories if p.label == e) for e in emotions])
+    means = rows.mean(axis=1)
+    happy = means[0] - (means[:2] if recipe == "paper" else means).mean(axis=0)
+    variances, components = np.linalg.eigh(np.cov(pooled(CORPUS.neutral[:10]).T))
+    removed = 0
+    while variances[::-1][:removed].sum() < variances.sum() / 2:
+        removed += 1
+        happy -= (happy @ components[:, -removed]) * components[:, -removed]
+    happy *= np.linalg.norm(rows, axis=-1).mean() / np.linalg.norm(happy)
+    made = row(tmp_path / f"{'paper.' * (recipe == 'paper')}happy.safetensors", 2)
+    assert np.linalg.norm(made - happy) < 1e-3 * np.linalg.norm(happy)
+    assert summary.layers[2].components_removed == removed
+
+
+def test_interrupted_run_resumes_and_gives_the_same_vectors(client, tmp_path):
+    stories = stories_of(tmp_path / "s.csv", *sorted({p.label for p in CORPUS.stories})[:7])
+    pipeline.extract(client, tmp_path / "whole", stories, layers=[1], push=False)
+    client.sent, client.limit = 0, 64
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.extract(client, tmp_path / "cut", stories, layers=[1], push=False)
+    client.sent, client.limit = 0, 10**9
+    pipeline.extract(client, tmp_path / "cut", stories, layers=[1], push=False)
+    assert client.sent == 80 - 64 + 1  # and one to check that the model is the same
+    for name in ("angry", "random_5"):
+        whole, cut = (row(tmp_path / run / f"{name}.safetensors", 1) for run in ("whole", "cut"))
+        assert np.linalg.norm(whole - cut) < 1e-3 * np.linalg.norm(whole)
+    assert not list(tmp_path.rglob("*.sqlite"))
+
+
+def test_kept_activations_of_other_weights_are_not_reused(client, tmp_path):
+    stories = stories_of(tmp_path / "s.csv", "happy", "sad")
+    first = pipeline.extract(client, tmp_path, stories, push=False, keep_activations=True)
+    with closing(sqlite3.connect(tmp_path / "activations.sqlite")) as database, database:
+        database.execute("UPDATE pooled_v1 SET activation = zeroblob(length(activation))")
+    second = pipeline.extract(client, tmp_path, stories, push=False)
+    scales = [summary.layers[summary.default_layer].scale for summary in (first, second)]
+    assert scales[0] == pytest.approx(scales[1], rel=1e-4)
+
+
+def test_other_stories_overwrite_nothing_unless_told_and_fail_before_the_work(client, tmp_path):
+    first, other = (stories_of(tmp_path / f"{e}.csv", "happy", e) for e in ("sad", "calm"))
+    for _ in range(2):
+        made = pipeline.extract(client, tmp_path / "a", first, prefix="clash.").vectors["happy"]
+    client.sent = 0
+    for folder, push in (("a", False), ("b", True)):
+        with pytest.raises(SteerlineError, match="--replace"):
+            pipeline.extract(client, tmp_path / folder, other, prefix="clash.", push=push)
+    assert (client.sent, client.get_vector("clash.happy").sha256) == (0, made)
+    pipeline.extract(client, tmp_path / "a", other, prefix="clash.", replace=True)
+    assert client.get_vector("clash.happy").sha256 != made
+
+
+def test_story_too_long_for_the_model_is_named_by_line(client, tmp_path):
+    stories = stories_of(tmp_path / "s.csv", "happy", "sad")
+    with stories.open("a") as file:
+        file.write("sad," + "rain " * (client.info().max_model_len + 1))
+    with pytest.raises(SteerlineError, match=r"s\.csv, line 32"):
+        pipeline.extract(client, tmp_path, stories, push=False)
+
+
+def test_own_config_makes_its_groups_or_says_why_not(client, tmp_path):
+    stories, config = stories_of(tmp_path / "s.csv", "happy", "sad", "calm"), tmp_path / "c.toml"
+    config.write_text('[groups]\nquiet = ["Sad", "calm"]')
+    summary = pipeline.extract(client, tmp_path, stories, config=config, controls=0, push=False)
+    assert list(summary.vectors) == ["calm", "happy", "sad", "quiet"]
+    assert "quiet" in write_report(tmp_path).read_text()
+    config.write_text('[groups]\nquiet = ["sad", "clam"]')
+    with pytest.raises(SteerlineError, match="needs clam"):
+        pipeline.extract(client, tmp_path, stories, config=config, push=False)
+
+
+@pytest.mark.parametrize("method", ["mean", "pca"])
+def test_contrast_vector_separates_new_texts(steerline, tiny, client, method):
+    pairs = [(f"{n} cats, yes yes yes", f"{n} cats, no no no") for n in ("Two", "Six", "Ten")]
+    write_csv(f"agree-{method}.csv", ["positive", "negative"], pairs)
+    steerline(
+        "directions", "contrast", f"agree-{method}.csv", "--method", method, "--url", tiny.url
+    )
+    name = f"agree_{method}"
+    yes, no = client.activations(["A dog: yes yes", "A dog: no no"], project_onto=[name])
+    assert yes.projections[name] > no.projections[name]
