@@ -10,7 +10,15 @@ from fastapi.responses import JSONResponse
 from steerline.errors import APIError, SteerlineError
 from steerline.wire import ServerInfo
 from steerline_directions.models import default_layer, short_name
-from steerline_server.api import about, activations, batch, completions, selfcheck, vectors
+from steerline_server.api import (
+    about,
+    activations,
+    batch,
+    completions,
+    playground,
+    selfcheck,
+    vectors,
+)
 from steerline_server.api.adapter import Engine
 from steerline_server.api.guard import SERVED
 from steerline_server.api.metrics import Metrics
@@ -28,7 +36,7 @@ class Plugin:
 
     def attach_router(self, app: FastAPI) -> None:
         app.router.routes[:] = [r for r in app.routes if SERVED.fullmatch(getattr(r, "path", ""))]
-        for routes in (completions, batch, activations, vectors, about):
+        for routes in (completions, batch, activations, vectors, about, playground):
             app.include_router(routes.router)
         app.exception_handler(APIError)(_refuse)
 
