@@ -45,10 +45,11 @@ class Claude:
         api_key: str | None = None,
         base_url: str | None = None,
         max_retries: int = 6,
+        timeout: float = 600,  # seconds, for each attempt
     ) -> None:
         self.model = model
         self._client = client = anthropic.AsyncAnthropic(
-            api_key=api_key, base_url=base_url, max_retries=max_retries
+            api_key=api_key, base_url=base_url, max_retries=max_retries, timeout=timeout
         )
         if not (client.api_key or client.auth_token or client.credentials):
             raise ClaudeError(f"Set ANTHROPIC_API_KEY to use {model}.")
