@@ -5,8 +5,8 @@ import shutil
 import sqlite3
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import Literal
 
@@ -49,7 +49,8 @@ class Capture:
         unique = {passage.text: passage for passage in passages}.values()
         wanted = [p for p in unique if not set(layers) <= set(self._stored_layers(p))]
         text_bytes = 4 * self.width * len(layers)
-        if (needed := 1.2 * text_bytes * len(wanted)) > shutil.disk_usage(folder).free:
+        needed = (text_bytes + 2048 * len(layers)) * len(wanted)  # SQLite's pages are part empty
+        if needed > shutil.disk_usage(folder).free:
             raise SteerlineError(
                 f"The activations need {needed / 1e9:.1f} GB in {folder} while this runs. Free "
                 "some space, choose another --output, or extract fewer layers."
@@ -101,14 +102,14 @@ class Capture:
     def _fetch_all(
         self, chunks: Sequence[Sequence[Passage]], layers: Sequence[int]
     ) -> Iterator[list[Activation]]:
-        with ThreadPoolExecutor(_CALLS_IN_FLIGHT) as threads:
-            calls: deque[Future[list[Activation]]] = deque()
+        with ThreadPool(_CALLS_IN_FLIGHT) as threads:  # unlike an executor's, Ctrl-C ends these
+            calls: deque[AsyncResult[list[Activation]]] = deque()
             for chunk in chunks:
-                calls.append(threads.submit(self._fetch, chunk, layers))
+                calls.append(threads.apply_async(self._fetch, (chunk, layers)))
                 if len(calls) == _CALLS_IN_FLIGHT:
-                    yield calls.popleft().result()
+                    yield calls.popleft().get()
             while calls:
-                yield calls.popleft().result()
+                yield calls.popleft().get()
 
     def _fetch(self, chunk: Sequence[Passage], layers: Sequence[int]) -> list[Activation]:
         try:

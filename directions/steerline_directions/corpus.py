@@ -1,6 +1,7 @@
 """The texts that directions are extracted from: stories, and contrasting texts."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -44,7 +45,10 @@ def read_stories(path: Path, neutral_path: Path | None = None) -> Corpus:
     """Sorted and without repeats, so that the order of a file's rows changes nothing."""
     passages = _labelled(path)
     if neutral_path:
-        passages += [_passage(row, NEUTRAL) for row in _rows(neutral_path)]
+        for row in read_table(neutral_path, _TEXT, _LABEL):
+            if slug(row.text("emotion", NEUTRAL)) != NEUTRAL:
+                raise row.error("this story has an emotion, but --neutral takes neutral ones.")
+            passages.append(_passage(row, NEUTRAL))
     unique = list({(p.label, p.text): p for p in sorted(passages)}.values())
     stories = [p for p in unique if p.label != NEUTRAL]
     neutral = [p for p in unique if p.label == NEUTRAL]
@@ -106,18 +110,21 @@ def _sides(row: Row) -> Iterable[Passage]:
         for text in cell if isinstance(cell, list) else [cell]:
             if not isinstance(text, str):
                 raise row.error(f"{side!r} must be text, or a list of texts.")
-            yield Passage(side, f"{prompt}\n{text}".strip(), where=row.where)
+            yield Passage(side, _as_typed(f"{prompt}\n{text}".strip()), where=row.where)
 
 
 def _labelled(path: Path) -> list[Passage]:
     rows = _rows(path)
     labelled_files = {row.path for row in rows if "emotion" in row.values}
+    declared = {slug(row.text("emotion")) for row in rows} - {""}
     passages = []
     for row in rows:
         if row.path in labelled_files and "emotion" not in row.values:
             raise row.error("the label is empty. Fill it in or delete the row.")
         given = row.text("emotion") or row.group
         label = slug(given) if given else _label_from_path(row.path, path)
+        if declared and not given and label not in {*declared, NEUTRAL}:
+            raise row.error("other files have labels and this has none. Add them, or move it away.")
         if not re.fullmatch("[a-z0-9_]{1,48}", label):
             raise row.error(f"{given or label!r:.70} is no label. Use up to 48 of a-z, 0-9 and _.")
         passages.append(_passage(row, label))
@@ -125,7 +132,12 @@ def _labelled(path: Path) -> list[Passage]:
 
 
 def _passage(row: Row, label: str) -> Passage:
-    return Passage(label, row.text("text"), slug(row.text("topic")), row.where)
+    return Passage(label, _as_typed(row.text("text")), slug(row.text("topic")), row.where)
+
+
+def _as_typed(text: str) -> str:
+    """Editors' no-break spaces and split accents look the same, but make other tokens."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").encode(errors="replace").decode()
 
 
 def _label_from_path(file: Path, root: Path) -> str:

@@ -18,6 +18,7 @@ def table(rows, header="emotion,text"):
 
 LAYOUTS = {
     "csv": {"a.csv": table([(e.title().replace("_", "-"), t) for e, t in reversed(PAIRS)])},
+    "no-break spaces": {"a.csv": table(PAIRS).replace(" ", "\xa0")},
     "repeats": {"a.csv": table(PAIRS + PAIRS[:1])},
     "json by emotion": {"a.json": json.dumps(TEXTS)},
     "file an emotion": {f"{e}.txt": "\n".join(texts) for e, texts in TEXTS.items()},
@@ -50,6 +51,7 @@ def test_stories_read_the_same_in_every_layout(tmp_path, layout):
         ({"a.csv": table([*PAIRS, ("sda", "S 3")])}, "a.csv, line 9: the only story of 'sda'"),
         ({"a.csv": table([*PAIRS, ("", "S 3")])}, "a.csv, line 9: the label is empty"),
         ({"a.csv": table(PAIRS, "mood?,text")}, "a column called 'emotion'"),
+        ({"a.csv": table(PAIRS), "topics.txt": "a\nb"}, "topics.txt, line 1: other files have"),
         ({"sad.txt": "a\nb\n\nc\nd", "calm.txt": "e\nf"}, "sad.txt, line 1: both line breaks"),
     ],
 )
