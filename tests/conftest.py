@@ -7,6 +7,9 @@ from tests.support.servers import serve
 @pytest.fixture(scope="session")
 def smol(tmp_path_factory):
     tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    # So small a model pads JSON with blanks for ever.
+    compact = '{"backend": "xgrammar", "disable_any_whitespace": true}'
+    tools += ["--structured-outputs-config", compact]
     with serve(SMOL, tmp_path_factory.mktemp("smol"), *tools) as server:
         yield server
 

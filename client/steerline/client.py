@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from steerline.errors import NotSteeredError, UnreachableError, error_for
+from steerline.errors import InvalidRequestError, NotSteeredError, UnreachableError, error_for
 from steerline.settings import Settings
 from steerline.transport import Transport
 from steerline.wire import (
@@ -90,7 +90,7 @@ class AsyncClient:
         **sampling: Unpack[Sampling],
     ) -> Reply:
         """One reply. A string is a single user message."""
-        body = {"messages": _conversation(messages), "steering": steering, **sampling}
+        body = {"messages": _conversation(messages), "steering": steering, **_known(sampling)}
         response = json.loads(await self._transport.call("POST", "/v1/chat/completions", body))
         text = response["choices"][0]["message"]["content"]
         return _reply(response, text, _receipt(response, steering))
@@ -102,7 +102,7 @@ class AsyncClient:
         **sampling: Unpack[Sampling],
     ) -> Reply:
         """Continue text or token IDs, with no chat template."""
-        body = {"prompt": prompt, "steering": steering, **sampling}
+        body = {"prompt": prompt, "steering": steering, **_known(sampling)}
         response = json.loads(await self._transport.call("POST", "/v1/completions", body))
         return _reply(response, response["choices"][0]["text"], _receipt(response, steering))
 
@@ -115,7 +115,7 @@ class AsyncClient:
         """A reply piece by piece. Closing the iterator frees the server's work."""
         body = {"messages": _conversation(messages), "steering": steering, "stream": True}
         receipt = None
-        lines = self._transport.lines("/v1/chat/completions", {**body, **sampling})
+        lines = self._transport.lines("/v1/chat/completions", {**body, **_known(sampling)})
         async with aclosing(lines):
             async for line in lines:
                 if line.startswith(b"data: [DONE]"):
@@ -189,6 +189,13 @@ def _path(vector_id: str) -> str:
     if not re.fullmatch("sha256:[0-9a-f]{64}", vector_id):
         check_vector_id(vector_id)
     return f"/v1/vectors/{vector_id}"
+
+
+def _known(sampling: Sampling) -> Sampling:
+    """vLLM's routes would ignore a misspelt setting."""
+    if unknown := set(sampling) - set(Sampling.__annotations__):
+        raise InvalidRequestError(f"{min(unknown)!r} is not a setting; see `steerline.Sampling`.")
+    return sampling
 
 
 def _conversation(messages: str | Sequence[Message]) -> Sequence[Message]:

@@ -110,8 +110,8 @@ class ModelInfo(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    name: str | None = Field(None, max_length=1024)
-    architecture: str | None = Field(None, max_length=128)  # Transformers' model_type
+    name: str | None = Field(default=None, max_length=1024)
+    architecture: str | None = Field(default=None, max_length=128)  # Transformers' model_type
     width: int | None = None
     depth: int | None = None
 

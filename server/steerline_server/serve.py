@@ -89,6 +89,7 @@ def _prepare_environment(host: str) -> None:
     os.environ["VLLM_PLUGINS"] = os.environ.get("VLLM_PLUGINS", usual) + ",steerline"
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0"
     os.environ.pop("VLLM_API_KEY", None)
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as `vllm serve` does
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if is_loopback(host):
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")

@@ -104,6 +104,8 @@ class Engine:
     def __init__(self, client: Any, state: Any, metrics: Metrics) -> None:
         self._client, self._state, self._metrics = client, state, metrics
         self._generate, client.generate = client.generate, self._generate_counted
+        self._shut_down, client.shutdown = client.shutdown, self._shut_down_or_fail
+        self._stopping = False
         config, model = client.vllm_config, client.model_config
         self.version: str = vllm.__version__
         self.layout = read_layout(config)
@@ -191,6 +193,13 @@ class Engine:
         self._metrics.rows_saved.inc(rows_saved)
         readout = np.frombuffer(readout, np.float32)
         return Output(reply.text, list(reply.token_ids), reply.finish_reason, readout)
+
+    def _shut_down_or_fail(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM exits with 0 when its engine dies, which no supervisor takes for a failure."""
+        died, self._stopping = self._client.errored and not self._stopping, True
+        self._shut_down(*args, **kwargs)
+        if died:
+            raise SystemExit("The engine died. See the log above.")
 
     def _generate_counted(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         outputs = self._generate(prompt, params, *args, **kwargs)

@@ -126,8 +126,8 @@ class _Batch:
             return partial(self._generate, await engine.render(item.fields))
         prompt = await engine.render(item.fields | {"max_tokens": 1}, generate=False)
         choices = [engine.tokenizer.encode(text, add_special_tokens=False) for text in item.choices]
-        if not all(choices):
-            raise InvalidRequestError("A choice is empty.", "choices")
+        if not prompt.tokens or not all(choices):
+            raise InvalidRequestError("The prompt or a choice is empty.", "choices")
         if (length := len(prompt.tokens) + max(map(len, choices))) > engine.max_length:
             raise InvalidRequestError(
                 f"The prompt and a choice take {length} tokens, and the model's context is "

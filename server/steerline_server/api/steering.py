@@ -76,7 +76,8 @@ class Steerer:
             for layer in layers:
                 if layer not in stored.vector.layers:
                     raise _refusal(
-                        f"Vector {stored.info.id!r} has no layer {layer}; it has {stored.info.layers}."
+                        f"Vector {stored.info.id!r} has no layer {layer}; "
+                        f"it has {stored.info.layers}."
                     )
                 if layer not in self.layout.layers:
                     raise _refusal(

@@ -1,6 +1,10 @@
 """Vectors as files in one directory. The files are the truth, so replicas can share it."""
 
+import fcntl
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -30,6 +34,10 @@ class VectorStore:
         self._load = lru_cache(maxsize=512)(self._read)
         self._seen: dict[str, tuple[Stamp, VectorInfo | str]] = {}  # a string names the damage
         self._by_hash: dict[str, str] = {}
+        # Clear what a killed upload left, unless a replica is writing just now.
+        with suppress(OSError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            for draft in directory.glob(".*.partial"):
+                draft.unlink()
 
     def scan(self) -> tuple[list[VectorInfo], dict[str, str]]:
         """Every vector, and what is wrong with each file that cannot be read."""
@@ -68,7 +76,8 @@ class VectorStore:
         if not path.exists() and len([*self.directory.iterdir()]) >= limits.STORED_VECTORS:
             raise ConflictError(f"The store holds {limits.STORED_VECTORS} vectors. Delete some.")
         try:
-            write_atomically(path, vector.to_bytes(), replace=overwrite)
+            with self._locked(fcntl.LOCK_SH):
+                write_atomically(path, vector.to_bytes(), replace=overwrite)
         except FileExistsError:
             present = self._inspect(vector_id)
             if isinstance(present, str) or present.sha256 != vector.sha256:
@@ -86,6 +95,15 @@ class VectorStore:
             self._path(vector_id).unlink()
         except FileNotFoundError:
             raise NotFoundError(f"There is no vector {vector_id!r}.") from None
+
+    @contextmanager
+    def _locked(self, mode: int) -> Iterator[None]:
+        folder = os.open(self.directory, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, mode)
+            yield
+        finally:
+            os.close(folder)
 
     def _path(self, vector_id: str) -> Path:
         return self.directory / f"{check_vector_id(vector_id)}.safetensors"
@@ -119,7 +137,7 @@ class VectorStore:
         return vector.provenance.get("accepted_for") == short_name(self.model.name or "")
 
     def _describe(self, vector_id: str, vector: Vector) -> VectorInfo:
-        """The directory may have been filled for another model, so the fit is checked on reading."""
+        """The directory may hold another model's vectors, so the fit is checked on reading."""
         problem = mismatch(vector, self.model, any_model=self._waived(vector))
         return VectorInfo(
             id=vector_id,

@@ -12,7 +12,7 @@ _decoder = msgspec.msgpack.Decoder(Order)
 
 @dataclass
 class Report:
-    """What a step adds to vLLM's output."""
+    """What a step's worker tells the scheduler."""
 
     readouts: dict[str, bytes] = field(default_factory=dict)  # float32, by request
     rows_saved: int = 0  # token rows × blocks that the shared trunk did not compute

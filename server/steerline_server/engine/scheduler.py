@@ -47,7 +47,8 @@ class SteeringScheduler(Scheduler):
         return super().schedule(*args, **kwargs)
 
     def update_from_output(self, scheduled: Any, output: Any) -> Any:
-        if report := getattr(output, KEY, None):
+        if output.pooler_output:
+            [report], output.pooler_output = output.pooler_output, None
             self._rows_saved += report.rows_saved
             self._bulk.update((i, r) for i, r in report.readouts.items() if i in self._bulk)
         return super().update_from_output(scheduled, output)

@@ -7,7 +7,6 @@ from argparse import Namespace
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 from vllm.logger import configure_logging_from_args
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -27,7 +26,6 @@ DEFAULTS = {
 
 
 def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) -> None:
-    cli_env_setup()
     command = ServeSubcommand()
     parser = FlexibleArgumentParser(prog="steerline")
     command.subparser_init(parser.add_subparsers(dest="subparser")).set_defaults(**DEFAULTS)

@@ -14,7 +14,6 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from steerline_server.engine import hook, runner, sharing
 from steerline_server.engine.channel import Report, read_layout, read_order
-from steerline_server.engine.order import KEY
 from steerline_server.engine.readout import Readouts
 from steerline_server.engine.routing import Router, Span, Tracked, steered_layers
 from steerline_server.engine.step import Step
@@ -77,7 +76,7 @@ class SteeringWorker(Worker):
         output = super().sample_tokens(*args, **kwargs)
         result = runner.model_output(output)
         if (self._report.readouts or self._report.rows_saved) and result and result.req_ids:
-            setattr(result, KEY, self._report)
+            result.pooler_output = [self._report]  # unused by a model that generates
         return output
 
     def execute_dummy_batch(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,44 @@
+"""The route's shape and refusals. test_parity.py checks its numbers."""
+
+import numpy as np
+import pytest
+
+from steerline import Client
+from tests.support.checkpoints import WIDTH
+
+
+def test_floats_equal_base64_and_the_default_is_the_default_layer(http, tiny):
+    [item] = http.post("/v1/activations", json={"input": "A quiet harbour"}).json()["data"]
+    with Client(tiny.url) as client:
+        [decoded] = client.activations(["A quiet harbour"])
+    assert list(item["layers"]) == ["3"]
+    np.testing.assert_allclose(item["layers"]["3"], decoded.layers[3], rtol=1e-5)
+
+
+def test_a_conversation_gets_the_template_and_ends_where_it_does(tiny):
+    asked = [{"role": "user", "content": "Hello"}]
+    with Client(tiny.url) as client:
+        answered = [*asked, {"role": "assistant", "content": "Hi"}]
+        open_, closed = client.activations([asked, answered], pooling="none", skip_tokens=0)
+    assert "".join(open_.tokens).endswith("<|im_start|>assistant\n")
+    assert "".join(closed.tokens).endswith("Hi<|im_end|>\n")
+    assert closed.layers[3].shape == (closed.prompt_tokens, WIDTH)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        ({}, 400, "either"),
+        ({"input": ["a b"], "layers": [6]}, 400, "no layer 6"),
+        ({"input": ["a b"], "layers": [-1]}, 400, "no layer -1"),
+        ({"input": ["a b", "a"]}, 400, "Input 1"),
+        ({"input": ["a b", "word " * 3000]}, 400, "Input 1"),
+        ({"input": ["a b"], "project_onto": ["absent"]}, 404, "absent"),
+        ({"input": ["a b"], "pool": "last"}, 400, "pool"),
+        ({"input": [" a" * 2000] * 90, "pooling": "none", "layers": [*range(6)]}, 400, "256 MiB"),
+    ],
+)
+def test_bad_input_is_refused_by_name(http, body, status, cause):
+    response = http.post("/v1/activations", json=body)
+    assert response.status_code == status
+    assert cause in response.json()["error"]["message"]

@@ -1,0 +1,244 @@
+"""The engine's decisions in isolation, including those that only a GPU would act on."""
+
+import hashlib
+from types import SimpleNamespace as Config
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from starlette.applications import Starlette
+from starlette.testclient import TestClient
+
+from steerline import InvalidRequestError, ModelInfo, Steer, SteerlineError
+from steerline_directions.vector import Vector
+from steerline_server.api.guard import Guard
+from steerline_server.api.policy import Policy
+from steerline_server.api.scoring import branches
+from steerline_server.api.steering import Steerer
+from steerline_server.api.store import VectorStore
+from steerline_server.engine import cache_keys, hook, runner, sharing, support
+from steerline_server.engine.channel import read_order
+from steerline_server.engine.order import Edit, Layout, Order, Phase, Share
+from steerline_server.engine.routing import Router, Span, Tracked
+from steerline_server.engine.scheduler import AsyncScheduler, SteeringScheduler
+from steerline_server.settings import ServerSettings
+
+seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+SMALL = Layout.fit((0, 1, 2, 3), 4, 2, 2, 16)
+
+
+def phase(layer, name=0):
+    return Phase((Edit(layer, (), 0),), f"{layer}:{name}".encode())
+
+
+phases = st.just(Phase()) | st.builds(phase, st.integers(0, 3), st.integers(0, 1))
+
+
+@st.composite
+def spans(draw):
+    prompt = np.array(draw(st.lists(st.integers(0, 1), min_size=1, max_size=5)), np.int32)
+    start = draw(st.integers(0, len(prompt) - 1))
+    share, salt = draw(st.sampled_from([(1, ""), (1, ""), (1, ""), (1, "mine"), (0, "")]))
+    boundary = draw(st.integers(0, len(prompt) - 1))
+    order = Order(b"", draw(phases), draw(phases), boundary, share=Share(share), salt=salt)
+    return Span(Tracked("", order, prompt), start, draw(st.integers(1, len(prompt) - start)))
+
+
+@seeded
+@given(st.lists(spans(), min_size=2, max_size=8))
+def test_only_rows_with_the_same_history_are_merged(step):
+    rows = [(request, p) for request, start, count in step for p in range(start, start + count)]
+
+    def history(row, block):
+        request, position = rows[row]
+        order = request.order
+        applied = [
+            order.generation if p >= request.boundary else order.prompt for p in range(position + 1)
+        ]
+        steered = [one.key if one.edits and one.edits[0].layer < block else b"" for one in applied]
+        return order.share or -row - 1, order.salt, request.prompt[: position + 1].tolist(), steered
+
+    for stage in sharing.plan(step, range(4)):
+        for row, owner in enumerate(stage.keep[stage.expand]):
+            assert all(history(row, block) == history(owner, block) for block in stage.blocks)
+        kept = np.isin(range(len(rows)), stage.keep)
+        for of_span in np.split(kept, np.cumsum([span.count for span in step])[:-1]):
+            assert of_span.tolist() == sorted(of_span)
+
+
+def test_a_sweep_computes_its_trunk_once_and_generation_steering_its_whole_prompt():
+    def sweep(prompt_phase):
+        orders = [Order(b"", prompt_phase(i), phase(2, i), share=Share.IF_FASTER) for i in range(5)]
+        step = [Span(Tracked("", order, np.arange(10)), 0, 10) for order in orders]
+        return step, [(stage.blocks, len(stage.keep)) for stage in sharing.plan(step, range(4))]
+
+    assert sweep(lambda i: Phase())[1] == [(range(3), 10), (range(3, 4), 9 + 5)]
+    step, stages = sweep(lambda i: phase(2, i))
+    assert stages == [(range(3), 10)]
+    assert [sharing.pays(step, range(4), *p) for p in [(0.25, 0), (0.7, 0), (0.25, 256)]] == [
+        True,
+        False,
+        False,
+    ]
+
+
+@seeded
+@given(phases, phases, st.integers(1, 12), st.lists(st.integers(1, 9), max_size=4))
+def test_cache_keys_do_not_depend_on_how_tokens_arrive(prompt, generation, length, arrivals):
+    def plain(request):
+        chain = list(request.block_hashes)
+        while len(chain) < request.tokens // 4:
+            chain.append(hashlib.sha256(b"".join(chain[-1:])).digest())
+        return chain[len(request.block_hashes) :]
+
+    def hashes(hasher, steps):
+        request = Config(block_hashes=[], tokens=0)
+        for step in steps:
+            request.tokens += step
+            request.block_hashes.extend(hasher(request))
+        return request.block_hashes
+
+    marked = cache_keys.marked(
+        plain, cache_keys.marks(Order(b"", prompt, generation), length, ""), 4
+    )
+    total = length + sum(arrivals)
+    found, unsteered = hashes(marked, [length, *arrivals]), hashes(plain, [total])
+    assert found == hashes(marked, [total])
+    first_steered = 0 if prompt.edits else length - 1 if generation.edits else total
+    assert [a == b for a, b in zip(found, unsteered, strict=True)] == [
+        4 * block + 4 <= first_steered for block in range(total // 4)
+    ]
+
+
+@seeded
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), min_size=1, max_size=6))
+def test_branches_score_each_choice_after_its_own_tokens(choices):
+    scored = [[] for _ in choices]
+    for branch in branches(10, choices):
+        for (position, token), choice in zip(branch.scores, branch.choices, strict=True):
+            assert branch.tail[: position - 9] == scored[choice]
+            scored[choice].append(token)
+    assert scored == choices
+
+
+def test_padding_rows_return_to_the_zero_lane_and_uploads_are_fresh():
+    tables, uploads = hook.Tables(SMALL, torch.device("cpu")), []
+    addresses = [table.data_ptr() for table in tables.buffers()]
+    router = Router(
+        tables, SMALL, lambda a, out: (uploads.append(a), out.copy_(torch.from_numpy(a)))
+    )
+    request = Tracked("", Order(np.ones(4, np.float32).tobytes(), phase(1), phase(2)), np.arange(4))
+    router.route([Span(None, 0, 2), Span(request, 1, 4)])
+    assert tables.lanes[:8].tolist() == [0, 0, 3, 3, 4, 4, 0, 0]
+    router.route([Span(request, 5, 1)])
+    assert tables.lanes[:8].tolist() == [4, 0, 0, 0, 0, 0, 0, 0]
+    router.route([])
+    assert not tables.lanes.any()
+    assert not np.shares_memory(uploads[-1], uploads[-2])
+    assert addresses == [table.data_ptr() for table in tables.buffers()]
+
+
+def test_the_hook_renames_no_parameter():
+    model = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(4))
+    names = list(model.state_dict())
+    hook.attach(dict(enumerate(model)), SMALL, hook.Tables(SMALL, torch.device("cpu")))
+    assert list(model.state_dict()) == names
+
+
+def test_tables_for_a_32b_model_take_under_a_twentieth_of_its_kv_cache():
+    tables = hook.Tables(Layout.fit(tuple(range(64)), 5120, 256, 2, 8192), torch.device("meta"))
+    assert sum(table.nbytes for table in tables.buffers()) < 0.05 * 10 * 2**30
+
+
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_the_scheduler_follows_vllms_choice_of_asynchrony(asynchronous):
+    config = Config(scheduler_config=Config(async_scheduling=asynchronous))
+    scheduler = SteeringScheduler.__new__(SteeringScheduler, vllm_config=config)
+    assert isinstance(scheduler, SteeringScheduler)
+    assert isinstance(scheduler, AsyncScheduler) == asynchronous
+
+
+def test_an_uncompiled_step_gets_no_cuda_graph():
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    manager = object.__new__(CudaGraphManager)
+    manager._graphs_captured, manager._resolve_effective_loras = True, lambda _: 0
+    model = Config(do_not_compile=False)
+    with runner.uncompiled(Config(prepare_inputs=None, cudagraph_manager=manager), [model]):
+        step = manager.dispatch(3, 3, 1, 0)  # any look at its graphs would raise
+        assert (step.cg_mode.name, step.num_tokens, model.do_not_compile) == ("NONE", 3, True)
+    assert (manager._graphs_captured, model.do_not_compile) == (True, False)
+    v1 = Config(_determine_batch_execution_and_padding=dict)
+    with runner.uncompiled(v1, []):
+        assert v1._determine_batch_execution_and_padding() == {"force_eager": True}
+
+
+def test_an_order_cannot_be_forged_in_json():
+    assert read_order(Config(extra_args={"steerline": {"rows": "AAAA"}})) is None
+
+
+@pytest.mark.parametrize(
+    ("section", "setting", "named"),
+    [
+        ("parallel_config", {"use_ubatching": True}, "microbatching"),
+        ("parallel_config", {"prefill_context_parallel_size": 2}, "context parallelism"),
+        ("parallel_config", {"use_sequence_parallel_moe": True}, "sequence parallelism"),
+        ("kv_transfer_config", {"kv_connector": "Any"}, "KV connector"),
+        ("speculative_config", {"method": "eagle3"}, "eagle3"),
+        ("speculative_config", {"enable_adaptive_verification": True}, "adaptive"),
+    ],
+)
+def test_what_moves_rows_or_ignores_our_keys_is_refused(section, setting, named):
+    config = Config(
+        parallel_config=Config(prefill_context_parallel_size=1),
+        model_config=Config(runner_type="generate"),
+    )
+    assert support.refusals(config) == []
+    setattr(config, section, Config(**vars(getattr(config, section, Config())) | setting))
+    assert named in " ".join(support.refusals(config))
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = VectorStore(tmp_path / "vectors", ModelInfo())
+    store.put("v", Vector(dict.fromkeys(range(4), np.array([3, 4, 0, 0]))), False, False)
+    return store
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fields"),
+    [
+        ("float16", {"alpha": 2000}),  # four layers of norm 10,000
+        ("float16", {"op": "ablate", "alpha": 3}),
+        ("bfloat16", {"op": "ablate", "alpha": 1000}),
+    ],
+)
+def test_the_overflow_bound_counts_the_dtype_and_every_layer(store, dtype, fields):
+    steerer = Steerer(SMALL, dtype)
+    steerer.order(steerer.bind([Steer(vector_id="v", layers=[0], **fields)], store.get))
+    with pytest.raises(InvalidRequestError, match=f"overflow {dtype}"):
+        steerer.order(steerer.bind([Steer(vector_id="v", **fields)], store.get))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("calm: [{vector_id: v, alpha: 1}]", "sha256"),
+        (f"calm: [{{vector_id: v, alpha: 1, sha256: {'f' * 64}}}]", "'calm' cannot be served"),
+        ("calm: [", "not YAML"),
+        ("other: []", "no preset 'calm'"),
+    ],
+)
+def test_a_preset_that_cannot_be_honoured_stops_start_up(store, tmp_path, text, cause):
+    (path := tmp_path / "presets.yaml").write_text(text)
+    with pytest.raises(SteerlineError, match=cause):
+        options = ServerSettings(presets=path, default_steering="calm")
+        Policy.load(options, Steerer(SMALL, "float32"), store.get)
+
+
+def test_nothing_is_served_if_the_plugin_did_not_load():
+    app = Starlette()
+    app.add_middleware(Guard)
+    assert TestClient(app).get("/health").status_code == 503

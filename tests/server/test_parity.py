@@ -1,0 +1,369 @@
+"""Real servers against Transformers, in float32, on every stack that we support.
+
+The servers are cramped on purpose, so that prefills are chunked and requests preempted.
+"""
+
+import asyncio
+import random
+from dataclasses import dataclass, field
+
+import httpx
+import numpy as np
+import openai
+import pytest
+
+from steerline import Client, InvalidRequestError
+from tests.support.checkpoints import SMOL, tiny_checkpoint
+from tests.support.oracle import oracle_for
+from tests.support.servers import metric, serve
+from tests.support.stacks import on_gpu, production_env, v2_env
+
+TOLERANCE = 1e-3
+BLOCK = 32
+TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+TWO_RANKS["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
+NGRAM = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'
+
+
+@dataclass
+class Stack:
+    model: str
+    chunk: int = 100
+    flags: tuple = ()
+    env: object = dict
+    extra_env: dict = field(default_factory=dict)
+    compiled: bool = False
+
+
+def slow(stack):
+    return pytest.param(stack, marks=pytest.mark.slow)
+
+
+TEXT_ONLY = ("--language-model-only",)
+STACKS = {
+    "qwen2": Stack("qwen2", 61),
+    "gemma3": Stack("gemma3_text", 150),
+    "gemma3-wrapper": Stack("gemma3", flags=TEXT_ONLY),
+    "smol-eager": Stack(SMOL),
+    "smol-compiled": Stack(SMOL, 128, compiled=True),
+    "0.36-qwen2": Stack("qwen2", env=production_env),
+    "0.36-gemma3-wrapper": slow(Stack("gemma3", flags=TEXT_ONLY, env=production_env)),
+    "0.36-compiled": slow(Stack("qwen2", env=production_env, compiled=True)),
+    "0.32-v2": slow(Stack("qwen2", env=v2_env)),
+    "qwen3": slow(Stack("qwen3")),
+    "mistral": slow(Stack("mistral")),
+    "ngram": slow(Stack("qwen2", flags=("--speculative-config", NGRAM))),
+    "tensor-parallel": slow(
+        Stack(
+            "qwen3", flags=("-tp", "2"), extra_env=TWO_RANKS | {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
+        )
+    ),
+    "pipeline-parallel": slow(Stack("qwen2", 100, ("-pp", "2"), production_env, TWO_RANKS)),
+    "data-parallel": slow(
+        Stack(
+            "qwen2", flags=("-dp", "2", "--data-parallel-address", "127.0.0.1"), extra_env=TWO_RANKS
+        )
+    ),
+}
+
+
+class Bench:
+    """A server, its oracle, and three vectors that both know."""
+
+    def __init__(self, stack, server, client, oracle):
+        self.stack, self.server, self.client, self.oracle = stack, server, client, oracle
+        layer, last = oracle.layer, oracle.depth - 1
+        self.scale = float(oracle.scales[layer])
+        self.push("a", [layer], 1)
+        self.push("b", [layer], 2)
+        self.push("deep", [0, 1, layer, last], 3)
+
+    def push(self, name, layers, seed):
+        self.client.push_vector(name, self.oracle.random_vector(name, layers, seed), replace=True)
+
+    def generate(self, *requests, tokens=3):
+        """Send (prompts, steering, fields) together; check and return each prompt's choice."""
+
+        async def send():
+            async with openai.AsyncOpenAI(base_url=f"{self.server.url}/v1", api_key="-") as client:
+                calls = [
+                    client.completions.create(
+                        model=self.client.info().served_name,
+                        prompt=prompts,
+                        max_tokens=tokens,
+                        temperature=0,
+                        logprobs=0,
+                        extra_body={
+                            "steering": steering,
+                            "ignore_eos": True,
+                            "return_token_ids": True,
+                        }
+                        | dict(*fields),
+                    )
+                    for prompts, steering, *fields in requests
+                ]
+                return await asyncio.gather(*calls)
+
+        responses = asyncio.run(send())
+        for (prompts, steering, *_), response in zip(requests, responses, strict=True):
+            for prompt, choice in zip(prompts, response.choices, strict=True):
+                expected = self.oracle.logprobs(prompt, choice.token_ids, steering)
+                found = choice.logprobs.token_logprobs
+                assert found == pytest.approx(expected, abs=TOLERANCE), steering
+        return responses
+
+    def cached(self, prompt, steering, tokens=1, **fields):
+        """How many prompt tokens came from the prefix cache."""
+        [response] = self.generate(([prompt], steering, fields), tokens=tokens)
+        self.reply = response.choices[0].token_ids
+        details = response.usage.prompt_tokens_details
+        return details.cached_tokens if details else 0
+
+
+@pytest.fixture(scope="module", params=STACKS.values(), ids=STACKS)
+def bench(request, tmp_path_factory):
+    stack = request.param
+    checkpoint = stack.model if stack.model == SMOL else tiny_checkpoint(stack.model)
+    groups = 6 if stack.model.startswith("gemma3") else 1  # of layers, each with its own blocks
+    flags = f"""--max-model-len 256 --max-num-seqs 8 --max-num-batched-tokens {stack.chunk}
+        --block-size {BLOCK} --num-gpu-blocks-override {11 * groups + 1}
+        --enable-prompt-tokens-details""".split()
+    env = stack.env() | ({} if on_gpu() else stack.extra_env)
+    folder = tmp_path_factory.mktemp("parity")
+    with (
+        serve(checkpoint, folder, *flags, *stack.flags, compiled=stack.compiled, env=env) as server,
+        Client(server.url) as client,
+    ):
+        yield Bench(stack, server, client, oracle_for(checkpoint))
+
+
+def add(name, alpha, positions="all", **fields):
+    return {"vector_id": name, "alpha": alpha, "positions": positions, **fields}
+
+
+def ops(scale, positions):
+    return [
+        add("a", 0.4, positions),
+        {"vector_id": "a", "op": "ablate", "alpha": 3, "positions": positions},
+        {"vector_id": "b", "op": "clamp", "min": 0.3 * scale, "max": scale, "positions": positions},
+    ]
+
+
+def one_engine(bench):
+    if "-dp" in bench.stack.flags:
+        pytest.skip("which engine's cache a request meets is vLLM's choice")
+
+
+def test_every_op_and_position_matches_in_a_mixed_batch(bench):
+    steerings = [[op] for p in ("all", "prompt", "generation") for op in ops(bench.scale, p)]
+    steerings += [
+        [],
+        [add("a", 0)],
+        [add("deep", 0.2), add("a", -0.3, "generation"), add("b", 0.2, "prompt")],
+        [add("deep", 0.3, layers=[1]), {"vector_id": "deep", "op": "ablate"}],
+        [add("b", 0.3), *ops(bench.scale, "all")[::-1]],  # projections first, in the order given
+        [{"vector_id": "a", "op": "clamp", "max": -0.3 * bench.scale}],
+    ]
+    prompts = [bench.oracle.random_tokens(i, 5 + 2 * i) for i in range(len(steerings))]
+    responses = bench.generate(*(([p], s) for p, s in zip(prompts, steerings, strict=True)))
+    for prompt, response in zip(prompts[:9], responses, strict=False):  # or parity proves nothing
+        [choice] = response.choices
+        plain = bench.oracle.logprobs(prompt, choice.token_ids)
+        assert np.abs(plain - choice.logprobs.token_logprobs).max() > 3 * TOLERANCE
+
+
+def test_a_one_token_chunk_is_still_prompt(bench):
+    for positions in ("prompt", "generation"):
+        # Alone, so the last chunk is the token before the boundary and the one after, or that one.
+        for extra in (1, 2):
+            prompt = bench.oracle.random_tokens(100 + extra, bench.stack.chunk + extra)
+            bench.generate(
+                ([prompt], [add("a", 0.5, positions)], {"cache_salt": positions}), tokens=2
+            )
+
+
+def test_preempted_requests_keep_their_boundary(bench):
+    before = metric(bench.server, "vllm:num_preemptions")
+    engines = 2 if "-dp" in bench.stack.flags else 1
+    prompts = [bench.oracle.random_tokens(200 + i, 2 * BLOCK - 2) for i in range(6 * engines)]
+    steering = [add("a", 0.5, "prompt"), add("b", -0.5, "generation")]
+    bench.generate((prompts, steering), tokens=10)
+    assert metric(bench.server, "vllm:num_preemptions") > before
+    assert httpx.get(f"{bench.server.url}/v1/slots").json()["slots_in_use"] <= 1  # the last to end
+
+
+def test_the_prefix_cache_is_keyed_by_steering(bench):
+    one_engine(bench)
+    prompt = bench.oracle.random_tokens(300, BLOCK + 4)
+    steered = [add("a", 0.5)]
+    assert bench.cached(prompt, steered) == 0
+    assert bench.cached(prompt, steered) == BLOCK
+    assert bench.cached(prompt, steered, cache_salt="mine") == 0
+    assert bench.cached(prompt, []) == 0
+    assert bench.cached(prompt, [add("a", 0.5, "generation")]) == BLOCK
+    for other in (add("a", 0.4), add("b", 0.5), {"vector_id": "a", "op": "ablate", "alpha": 0.5}):
+        assert bench.cached(prompt, [other]) == 0
+
+
+@pytest.mark.parametrize("positions", ["prompt", "generation"])
+def test_the_next_turn_does_not_reuse_a_reply_steered_otherwise(bench, positions):
+    one_engine(bench)
+    prompt = bench.oracle.random_tokens(400 + len(positions), 2 * BLOCK - 3)
+    steering = [add("a", 0.6, positions)]
+    bench.cached(prompt, steering, tokens=5)
+    assert bench.cached([*prompt, *bench.reply, 500, 501], steering) <= BLOCK
+
+
+def test_an_id_reused_for_new_content_is_a_new_vector(bench):
+    prompt = bench.oracle.random_tokens(500, BLOCK + 4)
+    for seed in (10, 11):
+        bench.push("reused", [bench.oracle.layer], seed)
+        assert bench.cached(prompt, [add("reused", 0.5)]) == 0
+
+
+def test_the_largest_accepted_steering_leaves_later_requests_intact(bench):
+    prompt = bench.oracle.random_tokens(600, BLOCK + 4)
+    for alpha in (3e38, 1e30, 1e20, 1e15):
+        with pytest.raises(InvalidRequestError, match="overflow"):
+            bench.client.complete(prompt, [add("a", alpha)], max_tokens=2)
+    request = {"prompt": prompt, "choices": [" Yes indeed"]}
+    sweep = [[add("a", 0.99e15 / bench.scale)], [{"vector_id": "a", "op": "ablate", "alpha": 9e8}]]
+    for result in bench.client.batch([request] * 3, sweep):
+        assert np.isfinite(result.choice_logprobs).all()
+    bench.generate(([prompt[:5], prompt[:9]], []), tokens=2)
+
+
+def test_repeated_text_matches_when_it_could_be_drafted(bench):
+    prompt = bench.oracle.random_tokens(700, 4) * 6
+    bench.generate(*(([prompt], [add("a", 0.2, p)]) for p in ("prompt", "generation")), tokens=8)
+    if "--speculative-config" in bench.stack.flags:
+        forced = {"allowed_token_ids": prompt[:1]}  # so that drafts are made and accepted
+        bench.generate(([prompt], [add("a", 0.5, "generation")], forced), tokens=12)
+        assert metric(bench.server, "vllm:spec_decode_num_accepted_tokens") > 0
+
+
+def random_sweep(bench, seed):
+    choose = random.Random(seed)
+    stem = bench.oracle.random_tokens(seed, 40)
+    prompts = [
+        stem[: choose.randint(1, 24)] + bench.oracle.random_tokens(seed + 1, choose.randint(0, 12))
+        for _ in range(2)
+    ]
+
+    def entry():
+        positions = choose.choice(["all", "all", "prompt", "generation"])
+        layers = choose.sample(list(bench.oracle.vectors["deep"]), choose.randint(1, 2))
+        return choose.choice(
+            [*ops(bench.scale, positions), add("deep", 0.3, positions, layers=layers)]
+        )
+
+    choices = choose.sample([" Yes", " No", " No, it is not", " No, never", " Yes it is"], 2)
+    sweep = [[entry() for _ in range(choose.randint(0, 2))] for _ in range(3)]
+    return [{"prompt": prompt, "choices": choices} for prompt in prompts], sweep
+
+
+def test_sharing_changes_no_score(bench):
+    saved = "steerline:trunk_rows_saved"
+    before = metric(bench.server, saved)
+    for seed in range(2 if bench.stack.model == SMOL or bench.stack.env is not dict else 12):
+        requests, sweep = random_sweep(bench, 1000 + 2 * seed)
+        shared = bench.client.batch(requests, sweep)
+        saved_so_far = metric(bench.server, saved)
+        # One choice and one salt for each request leaves nothing to share.
+        alone = [
+            {**request, "choices": [choice], "steering": condition}
+            for request in requests
+            for condition in sweep
+            for choice in request["choices"]
+        ]
+        salted = [{**request, "cache_salt": f"{seed}-{i}"} for i, request in enumerate(alone)]
+        unshared = [result.choice_logprobs[0] for result in bench.client.batch(salted)]
+        assert metric(bench.server, saved) == saved_so_far
+        found = [score for result in shared for score in result.choice_logprobs]
+        expected = [bench.oracle.score(r["prompt"], *r["choices"], r["steering"]) for r in alone]
+        assert found == pytest.approx(unshared, abs=TOLERANCE)
+        assert found == pytest.approx(expected, abs=TOLERANCE)
+    assert metric(bench.server, saved) > before
+
+
+def test_replies_decode_correctly_from_a_shared_prefill(bench):
+    before = metric(bench.server, "steerline:trunk_rows_saved")
+    prompt = bench.oracle.random_tokens(800, 20)
+    sweep = [
+        [],
+        *([add("a", alpha, p)] for p in ("all", "generation") for alpha in (-0.5, 0.3, 0.6)),
+    ]
+    for result in bench.client.batch([{"prompt": prompt}], sweep, max_tokens=4, temperature=0):
+        reply = result.token_ids
+        table, _ = bench.oracle.run(prompt + reply[:-1], len(prompt), sweep[result.condition])
+        assert table[range(len(reply)), reply] == pytest.approx(table.max(1), abs=TOLERANCE)
+    if "-pp" not in bench.stack.flags:  # the count is the last stage's
+        assert metric(bench.server, "steerline:trunk_rows_saved") > before
+
+
+def test_a_warm_cache_skips_no_scored_token(bench):
+    prompt, choice = bench.oracle.random_tokens(900, BLOCK - 2), " No, it is not at all so"
+    steering = [add("a", 0.3)]
+    expected = bench.oracle.score(prompt, choice, steering)
+    for _ in range(2):
+        [result] = bench.client.batch([{"prompt": prompt, "choices": [choice]}], [steering])
+        assert result.choice_logprobs == pytest.approx([expected], abs=TOLERANCE)
+
+
+def relative_error(found, expected):
+    return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+def test_activations_match_block_outputs(bench):
+    oracle, client = bench.oracle, bench.client
+    texts = ["The tide came in, and " * 26 + "went out.", "A short one."]
+    if "-pp" in bench.stack.flags:
+        with pytest.raises(InvalidRequestError, match="pipeline"):
+            client.activations(texts)
+        return
+    tokens = [oracle.tokenizer.encode(text) for text in texts]
+    assert len(tokens[0]) > bench.stack.chunk
+    bench.generate((tokens[:1], []), tokens=1)  # warms the cache
+    layers, steering = [0, oracle.layer, oracle.depth - 1], [add("deep", 0.3, layers=[1])]
+    for pooling, pool, entries in [
+        ("mean", lambda h: h[1:].mean(0), []),
+        ("last", lambda h: h[-1], steering),
+        ("none", lambda h: h[1:], steering),
+    ]:
+        found = client.activations(texts, layers=layers, pooling=pooling, steering=entries)
+        for item, ids in zip(found, tokens, strict=True):
+            streams = oracle.run(ids, len(ids), entries)[1]
+            for layer in layers:
+                assert relative_error(item.layers[layer], pool(streams[layer])) < TOLERANCE
+    unit = oracle.vectors["a"][oracle.layer] / bench.scale
+    along = oracle.run(tokens[1], len(tokens[1]))[1][oracle.layer, 1:] @ unit
+    for pooling, expected in [("none", along), ("mean", along.mean())]:
+        [item] = client.activations(texts[1:], project_onto=["b", "a"], pooling=pooling)
+        assert item.projections["a"] == pytest.approx(expected, abs=TOLERANCE * bench.scale)
+
+
+def test_an_early_exit_leaves_nothing_for_others_to_hit(bench):
+    if "-pp" in bench.stack.flags:
+        pytest.skip("activations are refused")
+    text = "Seven herons stood in the shallows. " * 6
+    bench.client.activations([text], layers=[0])
+    assert bench.cached(bench.oracle.tokenizer.encode(text), []) == 0
+
+
+def test_activations_are_right_beside_generation_that_preempts_them(bench):
+    if "-pp" in bench.stack.flags:
+        pytest.skip("activations are refused")
+    oracle = bench.oracle
+    texts = [f"Day {i}: " + "the rain kept on, " * 40 for i in range(4)]
+    prompts = [oracle.random_tokens(950 + i, 2 * BLOCK - 2) for i in range(3)]
+
+    async def both():
+        capture = asyncio.to_thread(bench.client.activations, texts, layers=[1])
+        generate = asyncio.to_thread(bench.generate, (prompts, [add("a", 0.4)]), tokens=4)
+        return (await asyncio.gather(capture, generate))[0]
+
+    for item, text in zip(asyncio.run(both()), texts, strict=True):
+        ids = oracle.tokenizer.encode(text)
+        assert (
+            relative_error(item.layers[1], oracle.run(ids, len(ids))[1][1, 1:].mean(0)) < TOLERANCE
+        )

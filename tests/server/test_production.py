@@ -1,0 +1,217 @@
+"""A server as a lab runs it: keys, presets, a lock, and a vector directory that outlives it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+
+from steerline import AuthError, Client, SteerlineError
+from steerline.launch import SERVE
+from steerline_directions.vector import Vector
+from tests.support.checkpoints import WIDTH, tiny_checkpoint
+from tests.support.servers import metric, serve
+
+KEY, ADMIN = "user-secret-4821", "admin-secret-9377"
+CALM = Vector({3: np.ones(WIDTH)})
+TEXT = {"prompt": "confidential prompt", "max_tokens": 6, "temperature": 0}
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def lab_flags(folder):
+    (folder / "vectors").mkdir(exist_ok=True)
+    CALM.save(folder / "vectors/calm.safetensors")
+    (folder / "vectors/broken.safetensors").write_bytes(b"half a file")
+    entry = {"vector_id": "calm", "sha256": CALM.sha256}
+    presets = {"mild": [entry | {"alpha": 1}], "strong": [entry | {"alpha": 5}]}
+    (folder / "presets.json").write_text(json.dumps(presets))
+    return ["--presets", str(folder / "presets.json"), "--default-steering", "mild"]
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    model = shutil.copytree(tiny_checkpoint("qwen2"), folder / "model")
+    defaults = {"repetition_penalty": 1.7, "temperature": 0.9, "top_k": 1}
+    Path(model, "generation_config.json").write_text(json.dumps(defaults))
+    flags = [*lab_flags(folder), "--api-key", KEY, "--admin-key", ADMIN, "--steer-layers", "1,3"]
+    flags += ["--served-model-name", "lab", "--no-shared-trunk", "--max-num-queued-reqs", "8"]
+    with serve(str(model), folder, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def user(lab):
+    with httpx.Client(base_url=lab.url, headers=bearer(KEY), timeout=120) as http:
+        yield http
+
+
+def test_no_route_is_open_but_health_and_the_playground(lab, user):
+    paths = [*user.get("/openapi.json").json()["paths"], "/openapi.json", "/invocations", "/docs"]
+    assert {"/tokenize", "/metrics", "/v1/batch", "/v1/vectors/{vector_id}"} < set(paths)
+    answered = {
+        (method, path)
+        for path in [*paths, "/", "/health/../v1/info", "//v1/info", "/static/..%2fv1%2finfo"]
+        for method in ("GET", "POST", "PUT", "DELETE", "OPTIONS")
+        for headers in ({}, bearer("wrong"), {"Authorization": KEY})
+        if httpx.request(method, lab.url + path, headers=headers).status_code != 401
+    }
+    assert answered == {("GET", "/health"), ("GET", "/")}
+
+
+def test_changing_vectors_needs_the_admin_key(lab):
+    with Client(lab.url, KEY) as user, Client(lab.url, ADMIN) as admin:
+        for change in (
+            lambda c: c.push_vector("new", CALM.to_bytes()),
+            lambda c: c.delete_vector("new"),
+        ):
+            with pytest.raises(AuthError, match="admin key"):
+                change(user)
+            change(admin)
+        assert [vector.id for vector in user.list_vectors()] == ["calm"]
+
+
+def test_presets_are_models_and_the_default_fills_silence_only(user):
+    assert [m["id"] for m in user.get("/v1/models").json()["data"]] == [
+        "lab",
+        "lab:mild",
+        "lab:strong",
+    ]
+
+    def alphas(**fields):
+        single = user.post("/v1/completions", json=TEXT | fields).json()
+        request = {k: v for k, v in (TEXT | fields).items() if k != "model"}
+        body = {"requests": [request], "model": fields.get("model")}
+        [cell] = user.post("/v1/batch", json=body).json()["results"]
+        assert (cell["steering"], cell["text"]) == (
+            single.get("steering", []),
+            single["choices"][0]["text"],
+        )
+        return [entry["alpha"] for entry in cell["steering"]]
+
+    assert (alphas(), alphas(model="lab:strong"), alphas(steering=[])) == ([1], [5], [])
+
+
+def test_the_checkpoints_sampling_defaults_reach_batches(user):
+    request = {"prompt": "a a a", "max_tokens": 12, "seed": 1}
+    [cell] = user.post("/v1/batch", json={"requests": [request]}).json()["results"]
+    explicit = request | {"repetition_penalty": 1.7, "temperature": 0}
+    assert cell["text"] == user.post("/v1/completions", json=explicit).json()["choices"][0]["text"]
+
+
+def test_narrowed_layers_and_a_disabled_trunk_hold(lab, user):
+    with Client(lab.url, ADMIN) as admin:
+        admin.push_vector("low", {0: np.ones(WIDTH)})
+        with pytest.raises(SteerlineError, match="--steer-layers 1,3"):
+            admin.complete("Hi", {"vector_id": "low", "alpha": 1})
+        admin.delete_vector("low")
+        results = admin.batch([{"prompt": "word " * 40}], [[]] * 20, max_tokens=1)
+    assert not any(result.error for result in results)  # though the queue holds eight
+    assert metric(lab, "steerline:trunk_rows_saved", headers=bearer(KEY)) == 0
+
+
+def test_a_full_queue_says_when_to_retry_and_the_sdk_does(lab, user):
+    busy = {"prompt": "Hi", "n": 8, "max_tokens": 300, "ignore_eos": True, "stream": True}
+    with user.stream("POST", "/v1/completions", json=busy) as response, Client(lab.url, KEY) as sdk:
+        lines = response.iter_lines()
+        next(lines)
+        refused = user.post("/v1/completions", json=TEXT)
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert sdk.complete("Hi", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_an_oversized_body_is_refused_while_it_streams(http):
+    chunks = (b"\0" * 2**20 for _ in range(33))
+    assert http.put("/v1/vectors/huge", content=chunks).status_code == 413
+
+
+def test_request_ids_are_echoed_or_made(http):
+    assert (
+        http.get("/health", headers={"x-request-id": "trace-1"}).headers["x-request-id"]
+        == "trace-1"
+    )
+    assert len(http.get("/absent", headers={"x-request-id": "a b"}).headers["x-request-id"]) == 32
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"Origin": "https://site.example"}, {"Origin": "null"}, {"Host": "rebound.example"}],
+)
+def test_another_site_cannot_drive_a_keyless_server(http, headers):
+    for method in ("POST", "OPTIONS"):
+        assert (
+            http.request(method, "/v1/completions", json=TEXT, headers=headers).status_code == 403
+        )
+    own = {"Origin": str(http.base_url).rstrip("/")}
+    assert http.post("/v1/completions", json=TEXT, headers=own).status_code == 200
+
+
+def test_sigterm_drains_and_the_log_holds_no_secret(lab, user):
+    """The last test of this server."""
+    user.post("/v1/completions", json=TEXT | {"temperature": "hot"})
+    long = TEXT | {"max_tokens": 600, "ignore_eos": True}
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(user.post, "/v1/completions", json=long)
+        while not user.get("/v1/slots").json()["requests"]:
+            assert not reply.done()
+        lab.process.terminate()
+        assert reply.result().json()["usage"]["completion_tokens"] == 600
+    assert lab.process.wait(60) == 0
+    log = lab.log.read_text()
+    assert "'broken' cannot be read" in log
+    assert not [secret for secret in (KEY, ADMIN, TEXT["prompt"]) if secret in log]
+
+
+def test_a_locked_server_steers_one_way_and_exits_when_its_engine_dies(tmp_path):
+    flags = [*lab_flags(tmp_path), "--lock-steering", "--served-model-name", "lab"]
+    with serve(tiny_checkpoint("qwen2"), tmp_path, *flags) as server:
+        http = httpx.Client(base_url=server.url, timeout=120)
+        http.delete("/v1/vectors/calm")  # a preset keeps the vector it was pinned to
+        for fields in ({}, {"model": "lab:mild"}):
+            [entry] = http.post("/v1/completions", json=TEXT | fields).json()["steering"]
+            assert (entry["alpha"], entry["sha256"]) == (1, CALM.sha256)
+        for fields in ({"steering": []}, {"model": "lab:strong"}):
+            assert http.post("/v1/completions", json=TEXT | fields).status_code == 403
+        assert http.post("/v1/batch", json={"requests": [TEXT], "sweep": [[]]}).status_code == 403
+        for child in psutil.Process(server.process.pid).children():
+            os.kill(child.pid, signal.SIGKILL)
+        assert server.process.wait(60) != 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--host", "0.0.0.0"], "needs a key"),
+        (["--host", ""], "needs a key"),
+        (["--lock-steering"], "--default-steering"),
+        (["--steer-layers", "9-2"], "34,40-42"),
+        (["--kv-sharing-fast-prefill"], "silently wrong with --kv-sharing-fast-prefill"),
+    ],
+)
+def test_an_unsafe_start_is_refused(flags, cause):
+    command = [*SERVE, tiny_checkpoint("qwen2"), "--port", "0", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode != 0
+    assert cause in result.stderr
+
+
+HOOKLESS = """
+import steerline_server.engine.hook as hook
+hook.Tables.steer = lambda self, output, *_: output
+"""
+
+
+def test_a_hook_that_does_nothing_stops_start_up(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HOOKLESS)
+    with pytest.raises(SteerlineError, match="failed its self-check"):
+        serve(tiny_checkpoint("qwen2"), tmp_path, env={"PYTHONPATH": str(tmp_path)}).__enter__()
