@@ -55,6 +55,10 @@ class Vector:
             raise VectorError(f"Default layer {min(missing)} is not one of the vector's layers.")
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, "default_layers", defaults)
+        measured = self.provenance.get("calibration")
+        if isinstance(measured, dict) and measured.get("sha256") not in (None, self.sha256):
+            kept = {key: value for key, value in self.provenance.items() if key != "calibration"}
+            object.__setattr__(self, "provenance", kept)  # it was rescaled, or its layers changed
 
     @property
     def width(self) -> int:
