@@ -14,12 +14,14 @@ from steerline import Client, SteerlineError
 from steerline.chat import plain
 from steerline.cli import ApiKey, Url
 from steerline.wire import check_vector_id
+from steerline_directions.cli.calibrate import calibrate
 from steerline_directions.cli.options import Layers, Replace, parse_layers
 from steerline_directions.files import write_atomically
 from steerline_directions.terminal import note
 from steerline_directions.vector import Vector
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Manage steering vectors.")
+app.command()(calibrate)
 
 AnyModel = Annotated[bool, typer.Option("--any-model", help="Accept another model's vector.")]
 NewId = Annotated[str | None, typer.Option("--id", help="Push the result under this ID.")]
