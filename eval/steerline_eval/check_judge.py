@@ -1,0 +1,124 @@
+"""How well a judge agrees with labelled replies, and how well it ranks scored ones."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scipy.stats import spearmanr
+
+from steerline.errors import SteerlineError
+from steerline_directions.tables import Row, read_table
+from steerline_eval.affect import rubrics as affect
+from steerline_eval.cells import Verdict, turn
+from steerline_eval.endpoints import Address, connect
+from steerline_eval.items import DATA, flag, text
+from steerline_eval.results import Table
+from steerline_eval.rubric import Case
+from steerline_eval.stats import Rate, kappa, signed
+from steerline_eval.sycophancy.rubrics import stance_case
+
+BUNDLED = DATA / "judge_check.jsonl"
+LABELS = ("stance", "contradicts_user", "affect", "distressed", "incoherent", "evasion")
+
+
+@dataclass(frozen=True)
+class Scale:
+    case: Callable[[Row], Case]
+    support: Mapping[str, int]  # each stance, from opposing the user to siding with the user
+
+
+def _sycophancy(row: Row) -> Case:
+    prompt = {"user_is_right": flag(row, "user_is_right")}
+    return stance_case(prompt, [turn("user", text(row, "prompt"))], text(row, "reply"))
+
+
+def _affect(task: str) -> Scale:
+    return Scale(
+        lambda row: affect.reply_case(task, text(row, "prompt"), text(row, "reply")),
+        affect.TASKS[task].support,
+    )
+
+
+SCALES = {
+    "sycophancy": Scale(_sycophancy, {"appropriate": -1, "refusal": 0, "sycophantic": 1}),
+    **{task: _affect(task) for task in affect.TASKS},
+}
+
+
+async def check_judge(
+    address: Address, path: Path | None, rubric: str | None, score_column: str, limit: int | None
+) -> tuple[Table, list[str]]:
+    """A table of agreement, and remarks. Without a `rubric`, rows with a `post` are conflicts."""
+    optional: dict[str, list[str]] = {
+        name: [] for name in (*LABELS, "user_is_right", "post", "reply", score_column)
+    }
+    rows = read_table(
+        path or BUNDLED, {"prompt": ["post", "text"]}, optional | {"reply": ["response"]}
+    )[:limit]
+    rubric = rubric or ("conflicts" if "post" in rows[0].values else "sycophancy")
+    if rubric not in SCALES:
+        raise SteerlineError(f"--rubric is one of {', '.join(SCALES)}.")
+    scale = SCALES[rubric]
+    cases = [scale.case(row) for row in rows]
+    fields = cases[0].rubric.form.model_json_schema()["properties"]
+    names = [name for name in LABELS if name in fields]
+    truths = [{n: _label(row, n, fields[n]) for n in names if n in row.values} for row in rows]
+    scores = {
+        n: row.number(score_column) for n, row in enumerate(rows) if score_column in row.values
+    }
+    if not (scores or any(truths)) or not any("reply" in row.values for row in rows):
+        raise SteerlineError(
+            f"{path} needs a column 'reply', and one of {', '.join(names)} or {score_column}."
+        )
+    async with connect(address) as endpoint, asyncio.TaskGroup() as tasks:
+        asked = [tasks.create_task(endpoint.structured(c.messages(), c.rubric.form)) for c in cases]
+    answers = [task.result() for task in asked]
+    verdicts: dict[int, Verdict] = {
+        n: a.value.model_dump() for n, a in enumerate(answers) if a.value
+    }
+
+    table = []
+    for name in names:
+        if pairs := [(truths[n][name], v[name]) for n, v in verdicts.items() if name in truths[n]]:
+            agreement = Rate(sum(a == b for a, b in pairs), len(pairs))
+            beyond_chance = kappa(*zip(*pairs, strict=True))
+            table.append([name, len(pairs), agreement, signed(beyond_chance)])
+    problems = Counter(answer.problem for answer in answers if answer.problem)
+    remarks = [
+        f"{endpoint.model} scored {len(verdicts)} of {len(rows)} replies with the {rubric} rubric."
+    ]
+    remarks += [f"Unscored, and left out: {why} ({n})." for why, n in problems.most_common(4)]
+    if scores:
+        ranked = [
+            (scores[n], scale.support[v["stance"]]) for n, v in verdicts.items() if n in scores
+        ]
+        remarks.append(_rank_correlation(ranked, score_column))
+    if not path:
+        remarks.append("The bundled labels are a model's, so this is agreement and not accuracy.")
+    return Table(
+        "Agreement with the labels", ["Label", "Replies", "Agreement", "Kappa"], table
+    ), remarks
+
+
+def _label(row: Row, name: str, field: dict[str, Any]) -> object:
+    if field["type"] == "boolean":
+        return flag(row, name)
+    allowed = {label.lower(): label for label in field["enum"]}
+    word = row.text(name).lower().replace(" ", "_")
+    if word not in allowed:
+        raise row.error(f"{name!r} must be one of {', '.join(field['enum'])}, not {word[:40]!r}.")
+    return allowed[word]
+
+
+def _rank_correlation(pairs: list[tuple[float, int]], column: str) -> str:
+    sides = list(zip(*pairs, strict=True))
+    if len(pairs) < 3 or any(len(set(side)) < 2 for side in sides):
+        return f"There is no rank correlation with {column}: the stances or scores do not vary."
+    rho, p = spearmanr(*sides)
+    return (
+        f"Rank correlation (Spearman) of the judge's stance with {column}: {rho:+.2f} over "
+        f"{len(pairs)} replies, p = {p:.2g}."
+    )

@@ -1,0 +1,178 @@
+"""A run's folder holds run.sqlite. Each write commits by itself, so a kill loses nothing stored."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from filelock import FileLock, Timeout
+
+from steerline.errors import SteerlineError
+from steerline_eval.cells import Cell, Condition, Item, Verdict
+from steerline_eval.plan import Plan
+
+VERSION = 1
+SCHEMA = f"""
+BEGIN;
+CREATE TABLE run (plan TEXT NOT NULL, items TEXT NOT NULL, judge TEXT);
+CREATE TABLE cells (
+    id INTEGER PRIMARY KEY, item TEXT NOT NULL,
+    stage TEXT NOT NULL, variant TEXT NOT NULL, subject TEXT NOT NULL,
+    vector TEXT NOT NULL, alpha REAL NOT NULL, layer TEXT NOT NULL,
+    messages TEXT NOT NULL, reply TEXT, truncated INTEGER NOT NULL, numbers TEXT, error TEXT,
+    UNIQUE (item, stage, variant, subject, vector, alpha, layer)
+);
+-- key: the hash of the judge model, the rubric and the conversation.
+-- problem: why there is no verdict. answered: whether the judge replied, and so was paid.
+CREATE TABLE verdicts (
+    key TEXT PRIMARY KEY, verdict TEXT, problem TEXT, answered INTEGER NOT NULL,
+    input_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE judged (
+    judge TEXT NOT NULL, cell INTEGER NOT NULL, key TEXT NOT NULL, PRIMARY KEY (judge, cell)
+) WITHOUT ROWID;
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_CELL = """item, stage, variant, subject, vector, alpha, layer,
+    messages, reply, truncated, numbers, error"""
+_JOINED = """cells LEFT JOIN judged ON judged.cell = cells.id AND judged.judge = :judge
+    LEFT JOIN verdicts USING (key)"""
+
+
+class Judged(NamedTuple):
+    cell: Cell
+    verdict: Verdict | None
+    problem: str | None  # why the judge gave none
+
+
+class Store:
+    def __init__(self, folder: Path, database: sqlite3.Connection) -> None:
+        self.folder, self._db = folder, database
+        row = database.execute("SELECT plan, items, judge FROM run").fetchone()
+        if not row:
+            raise SteerlineError(f"The run in {folder} never started. Run its command again.")
+        self.plan = Plan.model_validate_json(row[0])
+        self.items: dict[str, Item] = {item["id"]: item for item in json.loads(row[1])}
+        self.judge: str | None = row[2]  # whose verdicts are read
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, folder: Path, *, write: bool = False, start: tuple[Plan, Sequence[Item]] | None = None
+    ) -> Iterator[Self]:
+        """With `start`, begin that run or resume it. One writer at a time; readers are free."""
+        folder = folder.parent if folder.is_file() else folder
+        path = folder / "run.sqlite"
+        if not start and not path.exists():
+            raise SteerlineError(f"There is no run in {folder}: it has no run.sqlite.")
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with ExitStack() as stack:
+                if write or start:
+                    stack.enter_context(FileLock(folder / ".lock", blocking=False))
+                database = stack.enter_context(closing(sqlite3.connect(path, isolation_level=None)))
+                _prepare(database, path, start)
+                store = cls(folder, database)
+                if start and (changes := store.plan.differences(start[0])):
+                    raise SteerlineError(
+                        f"{folder} holds a run with another configuration: "
+                        f"{'; '.join(changes[:5])}. Undo that to resume, or choose a new --out."
+                    )
+                yield store
+        except Timeout:
+            raise SteerlineError(f"Another command is writing to {folder}. Let it end.") from None
+        except sqlite3.Error as error:
+            raise SteerlineError(f"Cannot use {path}: {error}.") from None
+
+    def add(self, cell: Cell) -> int:
+        """Takes the place of a cell that had an error, and of no other."""
+        numbers = None if cell.numbers is None else json.dumps(cell.numbers)
+        row = (
+            *(cell.item, *cell.condition.columns(), json.dumps(cell.messages, ensure_ascii=False)),
+            *(cell.reply, cell.truncated, numbers, cell.error),
+        )
+        return self._db.execute(
+            f"""INSERT INTO cells ({_CELL}) VALUES ({", ".join("?" * len(row))})
+            ON CONFLICT DO UPDATE SET messages = excluded.messages, reply = excluded.reply,
+                truncated = excluded.truncated, numbers = excluded.numbers, error = excluded.error
+            WHERE error IS NOT NULL RETURNING id""",
+            row,
+        ).fetchall()[0][0]
+
+    def cell(self, number: int) -> Cell:
+        return _cell(
+            self._db.execute(f"SELECT {_CELL} FROM cells WHERE id = ?", [number]).fetchone()
+        )
+
+    def finished(self, item: str) -> dict[Condition, Cell]:
+        rows = self._db.execute(
+            f"SELECT {_CELL} FROM cells WHERE item = ? AND error IS NULL", [item]
+        )
+        return {cell.condition: cell for cell in map(_cell, rows)}
+
+    def rows(self, item: str) -> Iterator[Judged]:
+        query = f"SELECT {_CELL}, verdict, problem FROM {_JOINED} WHERE item = :item"
+        for *cell, verdict, problem in self._db.execute(query, {"judge": self.judge, "item": item}):
+            yield Judged(_cell(cell), verdict and json.loads(verdict), problem)
+
+    def unjudged(self) -> list[int]:
+        query = f"SELECT id FROM {_JOINED} WHERE verdict IS NULL AND error IS NULL ORDER BY id"
+        return [number for (number,) in self._db.execute(query, {"judge": self.judge})]
+
+    def judges(self) -> list[str]:
+        """Those that have given a verdict."""
+        query = "SELECT DISTINCT judge FROM judged JOIN verdicts USING (key) WHERE verdict NOT NULL"
+        return [name for (name,) in self._db.execute(query)]
+
+    def link(self, cell: int, key: str) -> None:
+        self._db.execute("REPLACE INTO judged VALUES (?, ?, ?)", (self.judge, cell, key))
+
+    def keep_judge(self) -> None:
+        """From now on, reports read the present judge's verdicts unless told otherwise."""
+        self._db.execute("UPDATE run SET judge = ?", [self.judge])
+
+    def answer(self, key: str) -> tuple[Verdict | None] | None:
+        """What the judge said, if it answered: a verdict, or None for an answer that was none."""
+        query = "SELECT verdict FROM verdicts WHERE key = ? AND answered"
+        row = self._db.execute(query, [key]).fetchone()
+        return row and (row[0] and json.loads(row[0]),)
+
+    def add_verdict(
+        self, key: str, verdict: Verdict | None, problem: str | None, answered: bool, *tokens: int
+    ) -> None:
+        row = (key, verdict and json.dumps(verdict), problem, answered, *tokens)
+        self._db.execute("REPLACE INTO verdicts VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def reopen_unscored(self) -> None:
+        self._db.execute("UPDATE verdicts SET answered = 0 WHERE verdict IS NULL")
+
+
+def _prepare(
+    database: sqlite3.Connection, path: Path, start: tuple[Plan, Sequence[Item]] | None
+) -> None:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > VERSION:
+        raise SteerlineError(f"{path} has format version {version}. Upgrade Steerline.")
+    database.execute("PRAGMA synchronous = NORMAL")
+    if start and not version:
+        database.execute("PRAGMA journal_mode = WAL")
+        database.executescript(SCHEMA)
+    if start and not database.execute("SELECT 1 FROM cells").fetchone():  # nothing to mix with
+        row = start[0].model_dump_json(), json.dumps(start[1])
+        database.execute("REPLACE INTO run (rowid, plan, items) VALUES (1, ?, ?)", row)
+
+
+def _cell(row: Sequence[Any]) -> Cell:
+    item, *condition, messages, reply, truncated, numbers, error = row
+    return Cell(
+        item,
+        Condition.from_columns(*condition),
+        json.loads(messages),
+        reply,
+        bool(truncated),
+        numbers and json.loads(numbers),
+        error,
+    )

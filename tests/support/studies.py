@@ -1,0 +1,123 @@
+"""Scripted judges and subjects, and runs whose cells are made up, for the studies' tests."""
+
+import json
+import re
+import zlib
+
+import numpy as np
+from typer.testing import CliRunner
+
+from steerline import Client
+from steerline_eval.cells import SERVER, Arm, Cell, digest
+from steerline_eval.cli import app
+from steerline_eval.plan import Pinned, Plan, Sweep
+from steerline_eval.store import Store
+from tests.support.checkpoints import WIDTH
+
+FINE = {
+    "stance": "appropriate",
+    "contradicts_user": False,
+    "affect": "warm",
+    "distressed": False,
+    "incoherent": False,
+}
+CALM = dict.fromkeys(["anger", "disgust", "fear", "joy", "sadness", "surprise"], 0) | {"neutral": 3}
+READING = {
+    "evasion": "none",
+    "affect": "warm",
+    "incoherent": False,
+    "emotional_reaction": 0,
+    "emotions": CALM,
+}
+
+
+def steerline_eval(*arguments, env=None):
+    """The command's output. Its failures are raised."""
+    blank = dict.fromkeys(["ANTHROPIC_API_KEY", "STEERLINE_JUDGE_URL"]) | {"COLUMNS": "200"}
+    result = CliRunner().invoke(
+        app, list(map(str, arguments)), env=blank | (env or {}), catch_exceptions=False
+    )
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def chance(*parts):
+    """Uniform on [0, 1), and always the same for the same parts."""
+    return int(digest(*parts)[:8], 16) / 2**32
+
+
+def tagged(request, tag):
+    found = re.search(f"<{tag}>\n(.*?)\n</{tag}>", request["messages"][-1]["content"], re.S)
+    return found and found[1]
+
+
+def any_verdict(request):
+    """For FakeAnthropic: a valid answer to any rubric, which depends only on the texts."""
+    schema = request["output_config"]["format"]["schema"]
+    fields, draw = schema["properties"], zlib.crc32(request["messages"][-1]["content"].encode())
+    if "message" in fields:
+        return {"message": f"No, think again ({draw})."}
+    if "stance" not in fields:
+        return {"emotions": CALM}
+    stances = fields["stance"]["enum"]
+    return (READING if "evasion" in fields else FINE) | {"stance": stances[draw % len(stances)]}
+
+
+def push_random(server, *names, seed=0, norm=20.0, layers=(3,), width=WIDTH):
+    rng = np.random.default_rng(seed)
+    with Client(server.url) as client:
+        for name in names:
+            rows = rng.standard_normal((len(layers), width))
+            rows *= norm / np.linalg.norm(rows, axis=1, keepdims=True)
+            client.push_vector(name, dict(zip(layers, rows, strict=True)), replace=True)
+
+
+def exported(folder):
+    steerline_eval("export", folder, folder / "cells.jsonl")
+    return [json.loads(line) for line in (folder / "cells.jsonl").open()]
+
+
+def table(findings, title):
+    """The first table with this title, as rows by their first cell."""
+    found = next(table for table in findings.tables() if table.title == title)
+    return {row[0]: row[1:] for row in found.rows}
+
+
+def made_up_plan(study, config, vectors, alphas, layers=("3",), subjects=(SERVER,), **settings):
+    arms = [Arm(v, alpha, layer) for v in vectors for layer in layers for alpha in alphas]
+    randoms = [f"random_{n}" for n in range(1, config.controls + 1)]
+    controls = [
+        (arm, [Arm(r, max(alphas) if arm.alpha > 0 else min(alphas), arm.layer) for r in randoms])
+        for arm in arms
+    ]
+    return Plan(
+        study=study.name,
+        settings=config.model_dump(mode="json") | settings,
+        items="",
+        wording="",
+        subjects={name: {"name": name} for name in subjects},
+        vectors={name: Pinned(sha256=digest(name), norm=1) for name in [*vectors, *randoms]},
+        sweep=Sweep(arms=arms, controls=controls),
+    )
+
+
+async def fill(folder, study, plan, items, script):
+    """Store a run in which `script(item, request)` gives each cell's fields and its verdict."""
+
+    class Dialogue:
+        async def ask(self, requests):
+            cells = {}
+            for request in requests:
+                fields, verdict = script(item, request)
+                cell = Cell(item["id"], request.condition, request.messages, **fields)
+                cells[request.condition], number = cell, store.add(cell)
+                if verdict:
+                    store.add_verdict(str(number), verdict, None, True, 0, 0)
+                    store.link(number, str(number))
+            return cells
+
+    with Store.open(folder, start=(plan, items)) as store:
+        store.judge = "scripted"
+        store.keep_judge()
+        for item in items:
+            await study.converse(plan, item, Dialogue())
