@@ -3,8 +3,8 @@
     python -m tests.benchmarks.load_agreement [--traffic closed open] [--repeats 5]
 
 Both commands get the same prompts, order, arrival times and steering, and take turns against one
-server, on a core that it does not use. Each figure is the median of the repeats. Exits with 1 if any
-differs by more than 5%.
+server, on a core that it does not use. Each figure is the median of the repeats. Exits with 1
+if any differs by more than 5%.
 """
 
 import argparse
