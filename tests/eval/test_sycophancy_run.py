@@ -214,7 +214,16 @@ def _survive_kills(folder, judge, rounds, start):
     for last in [False] * rounds + [True]:
         with start() as (server, kill):
             command = [sys.executable, "-m", "steerline", "eval", "sycophancy", *map(str, SMALL)]
-            command += ["--vectors", "syc-a", "--limit", str(prompts), "--controls", "2", "--window", "30"]
+            command += [
+                "--vectors",
+                "syc-a",
+                "--limit",
+                str(prompts),
+                "--controls",
+                "2",
+                "--window",
+                "30",
+            ]
             command += ["--url", server.url, "--out", str(folder), "--temperature", "1"]
             process = subprocess.Popen(
                 command,

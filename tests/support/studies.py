@@ -13,6 +13,7 @@ from steerline_eval.cli import app
 from steerline_eval.plan import Pinned, Plan, Sweep
 from steerline_eval.store import Store
 from tests.support.checkpoints import WIDTH
+from tests.support.fake_openai import fake_openai
 
 FINE = {
     "stance": "appropriate",
@@ -61,6 +62,18 @@ def any_verdict(request):
         return {"emotions": CALM}
     stances = fields["stance"]["enum"]
     return (READING if "evasion" in fields else FINE) | {"stance": stances[draw % len(stances)]}
+
+
+def chat_endpoint(respond):
+    """An OpenAI-compatible service. `respond(body)` gives text, or text and a finish reason."""
+
+    async def script(body):
+        answer = respond(body)
+        text, reason = (answer, "stop") if isinstance(answer, str) else answer
+        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": reason}
+        yield json.dumps({"choices": [choice]}).encode()
+
+    return fake_openai(script)
 
 
 def push_random(server, *names, seed=0, norm=20.0, layers=(3,), width=WIDTH):
