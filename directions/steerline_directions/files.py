@@ -2,15 +2,16 @@
 
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes, *, replace: bool = True) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes], *, replace: bool = True) -> None:
     """On return the file is whole and on disk. Without `replace`, may raise FileExistsError."""
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with draft.open("xb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         if replace:

@@ -7,6 +7,7 @@ A column is found by its name or else an alias, whatever the letter case, spaces
 The separator and the header line are those under which the required columns appear.
 """
 
+import codecs
 import csv
 import io
 import json
@@ -15,8 +16,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from steerline.errors import SteerlineError
@@ -114,11 +116,9 @@ def read_text(path: Path) -> str:
 
 def write_csv(path: Path | str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """UTF-8 that Excel recognises. Text that a spreadsheet would run gets a leading apostrophe."""
-    output = io.StringIO()
-    writer = csv.writer(output)
-    writer.writerow(map(_inert, columns))
-    writer.writerows(map(_inert, row) for row in rows)
-    write_atomically(Path(path), output.getvalue().encode("utf-8-sig", "replace"))
+    writer = csv.writer(SimpleNamespace(write=str))  # so that `writerow` returns its line
+    lines = (writer.writerow(map(_inert, row)) for row in chain([columns], rows))
+    write_atomically(Path(path), codecs.iterencode(lines, "utf-8-sig", "replace"))
 
 
 def _inert(cell: Any) -> Any:
