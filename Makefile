@@ -7,7 +7,7 @@ INSTALLED := .venv/installed-$(STACK)
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install lint test test-all demo bench gpu-check
+.PHONY: install lint test test-all demo play bench gpu-check
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ test-all: lint
 
 demo: install
 	$(BIN)/steerline demo
+
+play: install
+	$(BIN)/steerline demo --serve
 
 bench: install
 	$(BIN)/python -m tests.benchmarks $(ARGS)

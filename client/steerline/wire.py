@@ -56,7 +56,7 @@ class Steer(BaseModel):
     alpha: Number | None = None
     min: Number | None = None
     max: Number | None = None
-    layers: list[StrictInt] | None = Field(None, min_length=1, max_length=1024)
+    layers: list[StrictInt] | None = Field(default=None, min_length=1, max_length=1024)
     positions: Positions = "all"
 
     @model_validator(mode="after")

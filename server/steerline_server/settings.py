@@ -12,8 +12,8 @@ class ServerSettings(BaseSettings):
 
     vector_dir: Path | None = None
     layer: int | None = None
-    api_key: str | None = Field(None, repr=False)
-    admin_key: str | None = Field(None, repr=False)
+    api_key: str | None = Field(default=None, repr=False)
+    admin_key: str | None = Field(default=None, repr=False)
     presets: Path | None = None
     default_steering: str | None = None
     lock_steering: bool = False

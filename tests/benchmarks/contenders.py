@@ -24,7 +24,7 @@ from tests.support.stacks import built, on_gpu, pip, stock_vllm_env
 FLAGS = "--dtype bfloat16 --max-model-len 4096 --max-num-seqs 256 --max-num-batched-tokens 8192"
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 ENV = {
-    "VLLM_CPU_KVCACHE_SPACE": "3",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
     "VLLM_NO_USAGE_STATS": "1",
 }

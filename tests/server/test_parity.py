@@ -301,6 +301,20 @@ def test_replies_decode_correctly_from_a_shared_prefill(bench):
         assert metric(bench.server, "steerline:trunk_rows_saved") > before
 
 
+def test_siblings_wait_for_each_other_in_a_full_engine(bench):
+    if bench.stack != STACKS["qwen2"]:
+        pytest.skip("one stack shows it")
+    before = metric(bench.server, "steerline:trunk_rows_saved")
+    prompts = [bench.oracle.random_tokens(850 + i, 14) for i in range(30)]
+    requests = [  # the first few stagger all the ends, so that seats come free singly
+        {"prompt": prompts[i // 2], "steering": add("a", i + 1), "max_tokens": 9 + i * (i < 8)}
+        for i in range(60)
+    ]
+    bench.client.batch(requests, ignore_eos=True)
+    ideal = 30 * 14 * (bench.oracle.layer + 1)
+    assert metric(bench.server, "steerline:trunk_rows_saved") - before > 0.7 * ideal
+
+
 def test_a_warm_cache_skips_no_scored_token(bench):
     prompt, choice = bench.oracle.random_tokens(900, BLOCK - 2), " No, it is not at all so"
     steering = [add("a", 0.3)]

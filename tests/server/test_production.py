@@ -165,6 +165,9 @@ def test_sigterm_drains_and_the_log_holds_no_secret(lab, user):
         while not user.get("/v1/slots").json()["requests"]:
             assert not reply.done()
         lab.process.terminate()
+        while (health := user.get("/health")).is_success:
+            assert not reply.done()
+        assert health.status_code == user.post("/v1/completions", json=TEXT).status_code == 503
         assert reply.result().json()["usage"]["completion_tokens"] == 600
     assert lab.process.wait(60) == 0
     log = lab.log.read_text()

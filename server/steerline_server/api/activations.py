@@ -32,11 +32,11 @@ class ActivationsBody(BaseModel):
 
     input: str | Annotated[list[str], Inputs] | None = None
     messages: Annotated[list[list[Message]], Inputs] | None = None
-    layers: list[StrictInt] | None = Field(None, min_length=1)
+    layers: list[StrictInt] | None = Field(default=None, min_length=1)
     pooling: Pooling = "mean"
-    skip_tokens: StrictInt = Field(1, ge=0)
+    skip_tokens: StrictInt = Field(default=1, ge=0)
     encoding_format: Literal["float", "base64"] = "float"
-    project_onto: list[str] | None = Field(None, min_length=1, max_length=MAX_ENTRIES)
+    project_onto: list[str] | None = Field(default=None, min_length=1, max_length=MAX_ENTRIES)
     steering: Steering = []
 
     @model_validator(mode="after")

@@ -105,7 +105,7 @@ class Engine:
         self._client, self._state, self._metrics = client, state, metrics
         self._generate, client.generate = client.generate, self._generate_counted
         self._shut_down, client.shutdown = client.shutdown, self._shut_down_or_fail
-        self._stopping = False
+        self.stopping = False
         config, model = client.vllm_config, client.model_config
         self.version: str = vllm.__version__
         self.layout = read_layout(config)
@@ -136,11 +136,16 @@ class Engine:
         models = self._state.openai_serving_models
         return [path.name for path in models.base_model_paths] + list(models.lora_requests)
 
+    def refuse_if_stopping(self) -> None:
+        if self.stopping:
+            raise APIError("The server is shutting down.", status=503)
+
     async def slots(self) -> dict[str, int]:
         return (await self._client.collective_rpc("steering_state"))[0]
 
     async def render(self, fields: dict[str, Any], generate: bool = True) -> Prompt:
         """Template, tokenise and resolve sampling defaults with the OpenAI routes' own code."""
+        self.refuse_if_stopping()
         try:
             if "messages" in fields:
                 request, serving = ChatCompletionRequest(**fields), self._state.openai_serving_chat
@@ -176,6 +181,7 @@ class Engine:
         engine_input = {**prompt.extras, "prompt_token_ids": prompt.tokens}
         _attach(params, order)
         while True:
+            self.refuse_if_stopping()
             outputs = self._client.generate(
                 engine_input, params, uuid.uuid4().hex, lora_request=prompt.lora
             )
@@ -191,12 +197,14 @@ class Engine:
             raise APIError("The engine stopped before this request was finished.", status=503)
         readout, rows_saved = (last.kv_transfer_params or {}).get(KEY, (b"", 0))
         self._metrics.rows_saved.inc(rows_saved)
+        if (order.scores or order.capture) and not readout:
+            raise APIError("The engine returned no readout for this request.")
         readout = np.frombuffer(readout, np.float32)
         return Output(reply.text, list(reply.token_ids), reply.finish_reason, readout)
 
     def _shut_down_or_fail(self, *args: Any, **kwargs: Any) -> None:
         """vLLM exits with 0 when its engine dies, which no supervisor takes for a failure."""
-        died, self._stopping = self._client.errored and not self._stopping, True
+        died, self.stopping = self._client.errored and not self.stopping, True
         self._shut_down(*args, **kwargs)
         if died:
             raise SystemExit("The engine died. See the log above.")

@@ -79,18 +79,17 @@ class _Batch:
         model, self._named = split_model(body.get("model"), service)
         self._defaults = {k: v for k, v in body.items() if k in Sampling.__annotations__}
         self._defaults["model"] = model
-        sweep = body.get("sweep")
-        self.sweep = sweep and [service.steerer.bind(steering, self._find) for steering in sweep]
+        self.sweep = [service.steerer.bind(one, self._find) for one in body.get("sweep") or ()]
         if self.sweep and self._named is not None:
             raise InvalidRequestError("Steer by the model's name or by `sweep`, not both.")
         self._sweep_order = lru_cache(maxsize=1024)(self._order_of_condition)
-        for condition in range(len(self.sweep or ())):  # a bad condition would fail every request
+        for condition in range(len(self.sweep)):  # a bad condition would fail every request
             self._sweep_order(condition)
         self.items = [self._parse(request) for request in self.requests]
 
     async def groups(self) -> AsyncIterator[list[Job[Result]]]:
         """A group is one request under every condition."""
-        conditions = range(len(self.sweep or [[]]))
+        conditions = range(len(self.sweep) or 1)
         for index, item in enumerate(self.items):
             try:
                 if isinstance(item, APIError):

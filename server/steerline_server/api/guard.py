@@ -50,6 +50,7 @@ class Guard:
                 raise APIError("Steerline's plugin did not load. See the log.", status=503)
             path = scope["path"].removeprefix(scope.get("root_path", ""))
             self._admit(scope, path, headers)
+            service.engine.refuse_if_stopping()
             most = limits.VECTOR_BYTES if path.startswith("/v1/vectors") else limits.BODY_BYTES
             receive = await _read_body(receive, int(headers.get("content-length", 0)), most)
         except APIError as error:

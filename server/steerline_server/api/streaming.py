@@ -10,5 +10,5 @@ class ClosingStream(StreamingResponse):
     """Starlette leaves a generator that waits at a `yield` to the garbage collector."""
 
     async def __call__(self, *asgi: Any) -> None:  # type: ignore[override]
-        async with aclosing(self.body_iterator):  # type: ignore[type-var]
+        async with aclosing(self.body_iterator):
             await super().__call__(*asgi)

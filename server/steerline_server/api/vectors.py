@@ -20,7 +20,7 @@ class VectorBody(BaseModel):
         Annotated[str, Field(pattern=r"^(0|-?[1-9][0-9]{0,5})$")],
         list[Annotated[float, Field(strict=True)]],
     ]
-    default_layers: list[StrictInt] | None = Field(None, min_length=1)
+    default_layers: list[StrictInt] | None = Field(default=None, min_length=1)
     model: Annotated[str, Field(max_length=1024)] | ModelInfo | None = None
 
     def vector(self) -> Vector:

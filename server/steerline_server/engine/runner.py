@@ -75,13 +75,13 @@ def uncompiled(runner: Any, compiled_modules: Sequence[nn.Module]) -> Iterator[N
     """Run the model's Python: neither its compiled code nor a CUDA graph, and so no padding."""
     with ExitStack() as stack:
         for module in compiled_modules:
-            stack.enter_context(_swapped(module, "do_not_compile", True))
+            stack.enter_context(swapped(module, "do_not_compile", True))
         if not _is_v2(runner):
             name = "_determine_batch_execution_and_padding"
             eager = partial(getattr(runner, name), force_eager=True)
-            stack.enter_context(_swapped(runner, name, eager))
+            stack.enter_context(swapped(runner, name, eager))
         elif runner.cudagraph_manager is not None:
-            stack.enter_context(_swapped(runner.cudagraph_manager, "_graphs_captured", False))
+            stack.enter_context(swapped(runner.cudagraph_manager, "_graphs_captured", False))
         yield
 
 
@@ -97,7 +97,7 @@ def _is_v2(runner: Any) -> bool:
 
 
 @contextmanager
-def _swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:

@@ -1,9 +1,11 @@
 """vLLM's scheduler with steering-aware cache keys, entered through `scheduler_cls`.
 
-It also lets interactive requests ahead of batches, and returns readouts to the API process.
+It also lets interactive requests ahead of batches, admits siblings together, and returns
+readouts to the API process.
 """
 
 import time
+from itertools import islice
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -13,6 +15,8 @@ from vllm.v1.request import RequestStatus
 from steerline_server.engine import cache_keys
 from steerline_server.engine.channel import read_order
 from steerline_server.engine.order import KEY
+from steerline_server.engine.runner import swapped
+from steerline_server.engine.sharing import worth_waiting_for
 
 _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
@@ -28,12 +32,15 @@ class SteeringScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._bulk: dict[str, bytes] = {}  # request: its readout, once there is one
+        self._sharing: set[str] = set()
         self._rows_saved = 0
 
     def add_request(self, request: Any) -> None:
         if order := read_order(request.sampling_params):
             if order.bulk:
                 self._bulk[request.request_id] = b""
+            if order.share:
+                self._sharing.add(request.request_id)
             marks = cache_keys.marks(order, request.num_prompt_tokens, request.request_id)
             if marks and (hasher := request._block_hasher):
                 request._block_hasher = cache_keys.marked(hasher, marks, self.hash_block_size)
@@ -44,7 +51,9 @@ class SteeringScheduler(Scheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         if 0 < len(self._bulk) < len(self.requests):
             self._put_interactive_first()
-        return super().schedule(*args, **kwargs)
+        seats = len(self.running) if self._siblings_should_wait() else self.max_num_active_reqs
+        with swapped(self, "max_num_active_reqs", seats):
+            return super().schedule(*args, **kwargs)
 
     def update_from_output(self, scheduled: Any, output: Any) -> Any:
         if output.pooler_output:
@@ -56,6 +65,7 @@ class SteeringScheduler(Scheduler):
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """vLLM puts the first value on the request's last output, as `kv_transfer_params`."""
         kv_params, ec_params = super()._free_request(request, *args, **kwargs)
+        self._sharing.discard(request.request_id)
         readout = self._bulk.pop(request.request_id, None)
         if readout is not None and request.status in _ANSWERED:
             kv_params, self._rows_saved = {KEY: [readout, self._rows_saved]}, 0
@@ -67,23 +77,33 @@ class SteeringScheduler(Scheduler):
         urgent = [r for r in self.waiting if not self._is_bulk(r) and r.status in _READY]
         if not urgent:
             return
-        groups = len(self.kv_cache_config.kv_cache_groups)
-        blocks = groups * sum(r.num_tokens // self.block_size + 1 for r in urgent)
-        pool = self.kv_cache_manager.block_pool
-        while (
-            self.running
-            and self._is_bulk(self.running[-1])
-            and (
-                len(self.running) + len(urgent) > self.max_num_active_reqs
-                or pool.get_num_free_blocks() < blocks
-            )
-        ):
+        while self.running and self._is_bulk(self.running[-1]) and not self._room_for(urgent):
             cell = self.running.pop()
             self._preempt_request(cell, time.monotonic(), drop_stale_output=True)
             getattr(self, "prev_step_scheduled_req_ids", set()).discard(cell.request_id)
         self.waiting.remove_requests(urgent)
         for request in reversed(urgent):
             self.waiting.prepend_request(request)
+
+    def _siblings_should_wait(self) -> bool:
+        """In a full engine seats come free singly, and a sibling let in alone shares nothing."""
+        if not self._sharing or not self.waiting:
+            return False
+        head = self.waiting.peek_request()
+        if head.request_id not in self._sharing or head.status != RequestStatus.WAITING:
+            return False
+        prompt = head.prompt_token_ids
+        company = worth_waiting_for(len(prompt), head.max_tokens, len(self.running))
+        siblings = [r for r in islice(self.waiting, company) if r.prompt_token_ids == prompt]
+        return len(siblings) > 1 and not self._room_for(siblings)
+
+    def _room_for(self, requests: list[Any]) -> bool:
+        blocks = sum(request.num_tokens // self.block_size + 1 for request in requests)
+        blocks *= len(self.kv_cache_config.kv_cache_groups)
+        return (
+            len(self.running) + len(requests) <= self.max_num_active_reqs
+            and blocks <= self.kv_cache_manager.block_pool.get_num_free_blocks()
+        )
 
     def _is_bulk(self, request: Any) -> bool:
         return request.request_id in self._bulk

@@ -5,6 +5,7 @@ before that block, at their position or earlier, was steered alike. Rows only ev
 so a step is a run of stages, each with more distinct rows than the last.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -72,6 +73,15 @@ def pays(spans: Sequence[Span], blocks: range, share: float, rows: int) -> bool:
     if any(span.request and span.request.order.share == Share.ALWAYS for span in spans):
         return saved > 0
     return saved > max(rows, share * sum(span.count for span in spans))
+
+
+def worth_waiting_for(prompt_tokens: int, reply_tokens: int, running: int) -> int:
+    """How many siblings to admit at once into a full engine.
+
+    With k at once, each pays for 0.64 × prompt / k rows of trunk, and waiting for them keeps k / 2
+    of the seats idle while replies, at about three rows a token, go on. This k minimises the sum.
+    """
+    return min(round(math.sqrt(0.4 * prompt_tokens * running / reply_tokens)), running // 4)
 
 
 def _histories(request: Tracked, block: int) -> tuple[Hashable, Hashable]:

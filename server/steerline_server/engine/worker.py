@@ -12,7 +12,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from steerline_server.engine import hook, runner, sharing
+from steerline_server.engine import hook, kernels, runner, sharing
 from steerline_server.engine.channel import Report, read_layout, read_order
 from steerline_server.engine.readout import Readouts
 from steerline_server.engine.routing import Router, Span, Tracked, steered_layers
@@ -41,6 +41,7 @@ class SteeringWorker(Worker):
         self._blocks = range(min(blocks), max(blocks) + 1)
         self._attention = runner.find_attention(blocks)
         self._compiled = [m for m in self._model.modules() if hasattr(m, "do_not_compile")]
+        self._rotaries = kernels.rotary_modules(self._model)
         self._always_python = runner.runs_python(self.vllm_config)
         self._to_device = partial(async_tensor_h2d, device=self.device)
         self._router = Router(self._tables, layout, lambda a, out: async_tensor_h2d(a, out=out))
@@ -153,7 +154,10 @@ class SteeringWorker(Worker):
     def _detour(self, step: Step) -> Iterator[None]:
         self._tables.detour = step
         try:
-            with runner.uncompiled(self.model_runner, self._compiled):
+            with (
+                runner.uncompiled(self.model_runner, self._compiled),
+                kernels.fused(self._rotaries),
+            ):
                 yield
         finally:
             self._tables.detour = None
