@@ -179,11 +179,12 @@ def _extract_layer(
     labels = np.array([story.label for story in corpus.stories])
     components = extraction.neutral_components(activations.rows(corpus.neutral, layer))
     emotions = extraction.fit_emotions(rows, labels, components, sets).directions
+    accuracy, stability = validation.validate(rows, labels, components, sets, split)
     return emotions | extraction.groups_and_residuals(emotions, plan), LayerSummary(
         scale=extraction.residual_norm(rows),
         components_removed=len(components),
-        accuracy=validation.held_out_accuracy(rows, labels, components, sets, split),
-        stability=validation.split_half_cosines(rows, labels, components, sets, split),
+        accuracy=accuracy,
+        stability=stability,
     )
 
 

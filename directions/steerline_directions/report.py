@@ -43,8 +43,9 @@ def write_report(
     charts = {
         "map": chart(partial(_draw_map, atlas, summary), "Emotions on PC1 and PC2", (10, 6)),
         "cosines": chart(partial(_draw_cosines, ordered), "Cosines between directions", (10, 9)),
-        "layers": chart(partial(_draw_layers, summary), "Measures by layer", (10, 2.8)),
     }
+    if len(summary.layers) > 1:
+        charts["layers"] = chart(partial(_draw_layers, summary), "Measures by layer", (10, 2.8))
     if ratings:
         charts["ratings"] = chart(partial(_draw_ratings, atlas, ratings), "Ratings", (10, 4))
     return write_page(
@@ -177,7 +178,8 @@ def _label_points(
             Bbox.from_bounds(x + dx * unit, y + dy * unit, width * unit, height * unit)
             for dx, dy in offsets
         ]
-        best = int(np.argmin([box.count_overlaps(taken) for box in boxes]))
+        outside = [box.x0 < axes.bbox.x0 or box.x1 > axes.bbox.x1 for box in boxes]
+        best = int(np.argmin(np.add([box.count_overlaps(taken) for box in boxes], outside)))
         taken.append(boxes[best])
         (dx, dy), side = offsets[best], best % 3
         axes.annotate(

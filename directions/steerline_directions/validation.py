@@ -38,14 +38,18 @@ def split_stories(stories: Sequence[Passage]) -> Split:
     return Split("story", ranks % FOLDS, ranks % 2)
 
 
-def held_out_accuracy(
+def validate(
     rows: NDArray,
     labels: NDArray[np.str_],
     components: NDArray,
     sets: Sequence[Sequence[str]],
     split: Split,
-) -> dict[str, float]:
-    """For each emotion, the share of its stories that project furthest along its direction."""
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Each emotion's accuracy and stability.
+
+    Accuracy is the share of its held-out stories that project furthest along its direction.
+    Stability is the cosine between its directions from two halves of the stories.
+    """
     right = np.zeros(len(rows), bool)
     for fold in np.unique(split.folds):
         held = split.folds == fold
@@ -53,19 +57,9 @@ def held_out_accuracy(
         scores = rows[held] @ np.array(list(fit.directions.values())).T  # [held, emotions]
         scores -= [fit.centres[emotion] @ u for emotion, u in fit.directions.items()]
         right[held] = np.array(list(fit.directions))[scores.argmax(axis=1)] == labels[held]
-    return {str(emotion): float(right[labels == emotion].mean()) for emotion in np.unique(labels)}
-
-
-def split_half_cosines(
-    rows: NDArray,
-    labels: NDArray[np.str_],
-    components: NDArray,
-    sets: Sequence[Sequence[str]],
-    split: Split,
-) -> dict[str, float]:
-    """For each emotion, the cosine between its directions from two halves of the stories."""
     a, b = (fit_emotions(rows, labels, components, sets, split.halves == half) for half in (0, 1))
-    return {emotion: float(u @ b.directions[emotion]) for emotion, u in a.directions.items()}
+    accuracy = {emotion: float(right[labels == emotion].mean()) for emotion in a.directions}
+    return accuracy, {e: float(u @ b.directions[e]) for e, u in a.directions.items()}
 
 
 def _shuffled(text: str) -> bytes:

@@ -66,8 +66,8 @@ def test_group_is_left_out_rather_than_made_from_some_of_its_members():
 
 
 def measures(rows):
-    arguments = rows, LABELS, COMPONENTS, [EMOTIONS], validation.split_stories(STORIES)
-    results = validation.held_out_accuracy(*arguments), validation.split_half_cosines(*arguments)
+    split = validation.split_stories(STORIES)
+    results = validation.validate(rows, LABELS, COMPONENTS, [EMOTIONS], split)
     return [np.mean(list(result.values())) for result in results]
 
 
