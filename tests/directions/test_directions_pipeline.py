@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from steerline import Client, SteerlineError
+from steerline import Client, SteerlineError, UnreachableError
 from steerline_directions import pipeline
 from steerline_directions.corpus import BUNDLED_STORIES, read_stories
 from steerline_directions.report import write_report
@@ -24,7 +24,7 @@ class WatchedClient(Client):
 
     def activations(self, texts, **options):
         if self.sent >= self.limit:
-            raise KeyboardInterrupt
+            raise UnreachableError("The server went away.")
         self.sent += len(texts)
         return super().activations(texts, **options)
 
@@ -88,7 +88,7 @@ def test_interrupted_run_resumes_and_gives_the_same_vectors(client, tmp_path):
     stories = stories_of(tmp_path / "s.csv", *sorted({p.label for p in CORPUS.stories})[:7])
     pipeline.extract(client, tmp_path / "whole", stories, layers=[1], push=False)
     client.sent, client.limit = 0, 64
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(UnreachableError):
         pipeline.extract(client, tmp_path / "cut", stories, layers=[1], push=False)
     client.sent, client.limit = 0, 10**9
     pipeline.extract(client, tmp_path / "cut", stories, layers=[1], push=False)
