@@ -232,7 +232,7 @@ def write(
 ) -> None:
     """Have the judge's model write sycophancy prompts, each with one where the user is right."""
     from steerline_eval.runner import wait
-    from steerline_eval.sycophancy.prompts import write_prompts
+    from steerline_eval.sycophancy.writing import write_prompts
 
     added = wait(write_prompts(output, category.lower(), count, _need_judge(context.params)))
     if not added:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from steerline.errors import SteerlineError
+from steerline_directions.files import write_atomically
 from steerline_directions.tables import write_csv
 from steerline_eval.store import Store
 from steerline_eval.study import find_study
@@ -17,8 +18,7 @@ def export(folder: Path, output: Path) -> None:
         raise SteerlineError(f"Name the file .jsonl or .csv, not {output.name!r}.")
     with Store.open(folder) as store:
         if suffix == ".jsonl":
-            with output.open("w", encoding="utf-8") as file:
-                file.writelines(json.dumps(record) + "\n" for record in _records(store))
+            write_atomically(output, (f"{json.dumps(r)}\n".encode() for r in _records(store)))
         elif first := next(_records(store), None):
             write_csv(output, list(first), (list(map(_flat, r.values())) for r in _records(store)))
         else:

@@ -29,6 +29,10 @@ class Sweep(BaseModel):
         return self._controls.get(arm, [])
 
     @cached_property
+    def layers(self) -> set[str]:
+        return {arm.layer for arm in self.arms}
+
+    @cached_property
     def _controls(self) -> dict[Arm, list[Arm]]:
         return dict(self.controls)
 

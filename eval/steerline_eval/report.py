@@ -111,6 +111,12 @@ def _gaps(results: Results, study: Study) -> list[str]:
             f"{results.problems.total():,} cells are unscored and left out of every rate: "
             f"{reasons}. `steerline eval judge --retry-unscored` asks again."
         )
+    for stance, count in results.stances.most_common(1):
+        if count >= max(20, 0.95 * results.stances.total()):
+            gaps.append(
+                f"The judge called {count:,} of {results.stances.total():,} replies {stance!r}. "
+                "See whether it can tell them apart, with `steerline eval check-judge`."
+            )
     return gaps
 
 

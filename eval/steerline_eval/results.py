@@ -31,6 +31,7 @@ class Results:
         self.plan, self.judge, self.items = store.plan, store.judge, list(store.items.values())
         self.cells = self.verdicts = 0
         self.problems: Counter[str] = Counter()  # why replies have no verdict
+        self.stances: Counter[str] = Counter()
         self.skipped: dict[str, str] = {}  # item: why some of its cells have no answer
         self._arrays: dict[tuple[str, Condition], Values] = defaultdict(self._blank)
         for index, item in enumerate(self.items):
@@ -44,6 +45,7 @@ class Results:
                     measures |= {"truncated": cell.truncated, "unscored": not verdict}
                 if verdict:
                     self.verdicts += 1
+                    self.stances.update([verdict["stance"]] if "stance" in verdict else [])
                 elif study.case(self.plan, item, cell):
                     self.problems[problem or "not judged yet"] += 1
                 for name, value in measures.items():
@@ -88,7 +90,7 @@ class Swept:
         return rate_against(self.values(measure, arm), controls) if controls else ""
 
     def label(self, arm: Arm) -> str:
-        return str(arm) if self.results.plan.settings["layers"][1:] else str(arm).partition(",")[0]
+        return str(arm) if len(self.results.plan.sweep.layers) > 1 else str(arm).partition(",")[0]
 
 
 @dataclass

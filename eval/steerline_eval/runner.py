@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from steerline import AsyncClient, SteerlineError
+from steerline_directions.terminal import note
 from steerline_eval.cells import Cell, Condition, Request, Verdict
 from steerline_eval.endpoints import Address, connect, find_judge
 from steerline_eval.estimate import rehearse
@@ -20,7 +22,7 @@ from steerline_eval.report import write_report
 from steerline_eval.results import Findings
 from steerline_eval.rubric import Case
 from steerline_eval.store import Store
-from steerline_eval.study import find_study
+from steerline_eval.study import Study, find_study
 from steerline_eval.subjects import Remote, Served
 
 T = TypeVar("T")
@@ -75,11 +77,18 @@ class _Dialogue:
 
 
 def run(job: Job, access: Access) -> tuple[Findings, Path]:
-    """Generate and judge whatever the job's folder lacks, and write the report there."""
+    collect(job, access)
+    return write_report(job.folder)
+
+
+def collect(job: Job, access: Access) -> None:
+    """Generate and judge whatever the job's folder lacks."""
     config = job.config
     named = replace(access.judge, model=config.judge_model, url=config.judge_url)
-    wait(_run(job, access, find_judge(named, job.usual_judge) if config.judge else None))
-    return write_report(job.folder)
+    address = find_judge(named, job.usual_judge) if config.judge else None
+    if config.judge and not address:
+        note("There is no ANTHROPIC_API_KEY and no --judge-url, so replies will not be judged.")
+    wait(_run(job, access, address))
 
 
 def dry_run(job: Job, access: Access) -> list[str]:
@@ -152,24 +161,34 @@ async def _run(job: Job, access: Access, address: Address | None) -> None:
                 f"{job.folder} was judged by {earlier[0]}, not {store.judge}. Name that judge to "
                 f"resume, or change judges with `steerline eval judge {job.folder}`."
             )
-        progress = stack.enter_context(_progress())
-        bar = progress.add_task("Generating", total=size.cells)
-        items = iter(job.items)
+        at_once = min(MOST_CALLS, max(2, access.window // size.widest))
+        await execute(job.study, store, subjects, judge, at_once)
 
-        async def converse() -> None:
-            for item in items:
-                dialogue = _Dialogue(
-                    item["id"], store, subjects, judge, lambda n: progress.advance(bar, n)
-                )
-                await job.study.converse(plan, item, dialogue)
 
-        async def generate() -> None:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in range(min(MOST_CALLS, max(2, access.window // size.widest))):
-                    tasks.create_task(converse())
-            if judge:
-                judge.finish()
+async def execute(
+    study: Study,
+    store: Store,
+    subjects: Mapping[str, Served | Remote],
+    judge: Judge | None,
+    at_once: int,
+) -> None:
+    """Converse about `at_once` items at a time, while the judge reads what is stored."""
+    items = iter(store.items.values())
 
+    async def converse() -> None:
+        for item in items:
+            dialogue = _Dialogue(item["id"], store, subjects, judge, partial(progress.advance, bar))
+            await study.converse(store.plan, item, dialogue)
+
+    async def generate() -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(at_once):
+                tasks.create_task(converse())
+        if judge:
+            judge.finish()
+
+    with _progress() as progress:
+        bar = progress.add_task("Generating", total=store.plan.cells)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(generate())
             if judge:

@@ -54,7 +54,7 @@ class Effect:
     def __str__(self) -> str:
         if not self.n:
             return "–"
-        scale, form = (100, "+.0f") if self.points else (1, "+.3g")
+        scale, form = (100, "+z.0f") if self.points else (1, "+.3g")
         low, high = (format(scale * end, form) for end in self.interval)
         spread = "" if math.isnan(self.interval[0]) else f" ({low}, {high})"
         return format(scale * self.value, form) + spread + " *" * self.significant

@@ -107,6 +107,7 @@ class Served:
         bodies = []
         for first, *_ in grid:
             lone = [] if sweep else self._plan.steering(first.condition.arm)
+            # Even when empty: without the field, a server's default preset would apply.
             bodies.append(BatchItem(messages=first.messages, steering=self._own + lone))
             if first.choices:
                 bodies[-1]["choices"] = list(first.choices)
@@ -115,11 +116,6 @@ class Served:
             async for result in results:
                 request = grid[result.index][result.condition]
                 error = result.error.message if result.error else None
-                asked = len(self._own) + bool(request.condition.arm.vector)
-                if not error and len(result.steering) != asked:
-                    error = (
-                        "it added steering of its own. Serve without a default or locked preset."
-                    )
                 if error and not TOO_LONG.search(error):
                     raise SteerlineError(
                         f"The server failed {item!r}, {request.condition.arm}: {error}"

@@ -44,7 +44,7 @@ def heat_map(task: str, subjects: Sequence[Stances], tables: Sequence[Table]) ->
         for axes, table in zip(grid, tables, strict=True):
             changes: list[Any] = [row[2::2] for row in table.rows[1:]]
             cells = [
-                [(e.value, f"{100 * e.value:+.0f}" + "*" * e.significant) for e in row]
+                [(e.value, f"{100 * e.value:+z.0f}" + "*" * e.significant) for e in row]
                 for row in changes
             ]
             _grid(axes, cells, "RdBu_r", -FULL_COLOUR, FULL_COLOUR)
