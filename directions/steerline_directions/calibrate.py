@@ -27,7 +27,7 @@ PROMPTS = (
     "How is paper made?",
 )
 MAX_DIVERGENCE = 1.0
-MAX_REPETITION = 0.2
+MAX_REPETITION = 0.15
 MAX_TOKENS = 64
 RUNGS = 10  # of a ladder, evenly spaced up to an alpha that is known to be too much
 DOUBLINGS = 30  # enough for a unit vector in a stream of any norm
@@ -171,7 +171,7 @@ def _climb(probe: _Probe, vector_id: str, start: float) -> list[Rung]:
             "or lower --max-divergence."
         )
     for _ in range(LADDERS):
-        rungs = probe.measure([float(f"{top * n / RUNGS:.3g}") for n in range(1, RUNGS + 1)])
+        rungs = probe.measure([float(f"{top * n / RUNGS:.6g}") for n in range(1, RUNGS + 1)])
         passed = len(list(takewhile(probe.passes, rungs)))
         if passed >= 3:  # so the end is known to within a third
             return rungs[: passed + 1]

@@ -40,8 +40,8 @@ def test_range_ends_at_the_last_rung_that_passes(found):
     below, *inside, above = found.rungs
     assert below.alpha < inside[0].alpha == found.alpha_min < 0
     assert above.alpha > inside[-1].alpha == found.alpha_max > 0
-    assert all(rung.divergence <= 1 and rung.repetition <= 0.2 for rung in inside)
-    assert all(rung.divergence > 1 or rung.repetition > 0.2 for rung in (below, above))
+    assert all(rung.divergence <= 1 and rung.repetition <= 0.15 for rung in inside)
+    assert all(rung.divergence > 1 or rung.repetition > 0.15 for rung in (below, above))
 
 
 def test_divergence_is_what_the_unsteered_replies_lose_a_token(client, found):
