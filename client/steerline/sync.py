@@ -38,6 +38,14 @@ def _iterating(
     return iterate
 
 
+async def _cancel_other_tasks() -> None:
+    """Calls that other threads still wait for."""
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class Client:
     def __init__(
         self, url: str | None = None, api_key: str | None = None, timeout: float | None = None
@@ -55,6 +63,7 @@ class Client:
     def close(self) -> None:
         if self._client.closed:
             return
+        self._wait(_cancel_other_tasks())
         self._wait(self._loop.shutdown_asyncgens())
         self._wait(self._client.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
