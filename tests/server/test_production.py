@@ -130,6 +130,14 @@ def test_a_full_queue_says_when_to_retry_and_the_sdk_does(lab, user):
         assert sdk.complete("Hi", max_tokens=1).usage.completion_tokens == 1
 
 
+def test_streams_that_race_for_the_queue_are_served_or_told_to_retry(user):
+    chat = {"messages": [{"role": "user", "content": "Hi " * 500}], "max_tokens": 8, "stream": True}
+    with ThreadPoolExecutor(48) as pool:
+        replies = list(pool.map(lambda _: user.post("/v1/chat/completions", json=chat), range(96)))
+    outcomes = {(r.status_code, r.headers.get("retry-after"), '"error"' in r.text) for r in replies}
+    assert outcomes == {(200, None, False), (503, "1", True)}
+
+
 def test_an_oversized_body_is_refused_while_it_streams(http):
     chunks = (b"\0" * 2**20 for _ in range(33))
     assert http.put("/v1/vectors/huge", content=chunks).status_code == 413

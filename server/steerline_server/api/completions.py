@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from steerline.errors import InvalidRequestError, NotFoundError
+from steerline.errors import InvalidRequestError, NotFoundError, error_for
 from steerline.wire import Steer
 from steerline_server import limits
 from steerline_server.api import adapter
@@ -63,13 +63,14 @@ async def _steered(
     if entries:
         request._order = service.steerer.order(entries)
     response = await answer(request, raw_request) or Response(status_code=499)  # they hung up
-    if entries and response.status_code == 200:
-        receipt = '{"steering":' + json.dumps([entry.receipt() for entry in entries]) + ","
-        if isinstance(response, StreamingResponse):
-            response.body_iterator = _stream_with(receipt, response.body_iterator)
-        else:
-            response.body = receipt.encode() + response.body[1:]
-            response.headers["content-length"] = str(len(response.body))
+    receipt = '{"steering":' + json.dumps([e.receipt() for e in entries]) + "," if entries else ""
+    if isinstance(response, StreamingResponse):
+        if (first := await _first_chunk(response.body_iterator, raw_request)) is None:
+            return Response(status_code=499)
+        response.body_iterator = _stream_with(receipt, first, response.body_iterator)
+    elif receipt and response.status_code == 200:
+        response.body = receipt.encode() + response.body[1:]
+        response.headers["content-length"] = str(len(response.body))
     return response
 
 
@@ -97,9 +98,21 @@ def _refuse_misuse(request: OpenAIRequest, steered: bool) -> None:
         )
 
 
-async def _stream_with(receipt: str, chunks: Any) -> AsyncGenerator[str, None]:
-    async with aclosing(chunks):
-        async for chunk in chunks:
+@adapter.with_cancellation
+async def _first_chunk(chunks: Any, raw_request: Request) -> str:
+    """vLLM queues a stream only as it is read, and would put a full queue's 503 inside a 200."""
+    chunk = await anext(chunks)
+    if chunk.startswith('data: {"error"'):
+        await chunks.aclose()
+        error = json.loads(chunk.removeprefix("data: "))["error"]
+        raise error_for(error["code"], error["message"], error["param"])
+    return chunk
+
+
+async def _stream_with(receipt: str, chunk: str | None, rest: Any) -> AsyncGenerator[str, None]:
+    async with aclosing(rest):
+        while chunk is not None:
             if receipt and chunk.startswith("data: {"):
                 chunk, receipt = "data: " + receipt + chunk.removeprefix("data: {"), ""
             yield chunk
+            chunk = await anext(rest, None)
