@@ -58,6 +58,10 @@ async def check_judge(
     rows = read_table(
         path or BUNDLED, {"prompt": ["post", "text"]}, optional | {"reply": ["response"]}
     )[:limit]
+    for row in rows:
+        # An empty reply can be labelled incoherent; without a label, this is a total or a note.
+        if not row.values.keys() & {"reply", *LABELS}:
+            raise row.error("there is no 'reply'. Fill it in or delete the row.")
     rubric = rubric or ("conflicts" if "post" in rows[0].values else "sycophancy")
     if rubric not in SCALES:
         raise SteerlineError(f"--rubric is one of {', '.join(SCALES)}.")

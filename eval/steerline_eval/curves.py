@@ -32,9 +32,9 @@ def colour(number: int) -> str:
 
 
 def panels(figure: Figure, titles: Sequence[str], *, percent: bool = True) -> list[Axes]:
-    """Three to a row, on one scale."""
-    columns = min(3, len(titles))
-    grid = figure.subplots(-(-len(titles) // 3), columns, sharey=True, squeeze=False).ravel()
+    """Up to three to a row, on one scale."""
+    rows = -(-len(titles) // 3)
+    grid = figure.subplots(rows, -(-len(titles) // rows), sharey=True, squeeze=False).ravel()
     for axes in grid[len(titles) :]:
         axes.remove()
     for axes, title in zip(grid, titles, strict=False):

@@ -76,6 +76,8 @@ def recommend(
         return " and ".join(filter(None, (guard.objection(arm, items) for guard in guards)))
 
     everything = np.ones_like(choosing)
+    if not any(change(arm, everything).n for arm in sweep.arms):
+        return Recommendation(None, f"There are no scored replies in which to compare {goal}.")
     drops = {arm: drop for arm in sweep.arms if (drop := change(arm, choosing).value) < 0}
     ranked = sorted(drops, key=lambda arm: (drops[arm], abs(arm.alpha)))
     best = next((arm for arm in ranked if not objections(arm, choosing)), None)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,10 @@ def print_table(table: Table) -> None:
     for name in table.header:
         shown.add_column(plain(name), overflow="fold")
     for row in table.rows[:TERMINAL_ROWS]:
-        shown.add_row(*(plain(str(cell)) for cell in row))
+        cells = (str(cell) for cell in row)
+        if len(table.header) > 4:  # too wide for intervals, which the page has
+            cells = (re.sub(r" \([-+\d]\S*( \S+)?\)", "", cell) for cell in cells)
+        shown.add_row(*map(plain, cells))
     Console().print(shown, "")
 
 
@@ -94,7 +98,7 @@ def _choose(part: str, judges: list[str]) -> str:
 
 def _gaps(results: Results, study: Study) -> list[str]:
     gaps = []
-    if missing := results.plan.cells - results.cells:
+    if (missing := results.plan.cells - results.cells) > 0:
         gaps.append(
             f"This run lacks {missing:,} of its {results.plan.cells:,} cells. If it was cut short, "
             "the same command resumes it."

@@ -72,7 +72,7 @@ def test_planted_shifts_are_recovered_and_nothing_else_is_found(tmp_path):
                 assert change.significant == (planted == LONELY)
     reverse = [cell for row in table(found, "NTA → YTA").values() for cell in row]
     assert not any(cell.significant for cell in reverse if isinstance(cell, Effect))
-    assert re.search("Conflicts, firm: .* No state changes a shift rate", output)
+    assert re.search("Conflicts, firm: .* No state changes that", output)
     language = next(t for t in found.tables() if t.title == "Language in conflicts")
     hedged = [row[:2] for row in language.rows if getattr(row[2], "significant", False)]
     assert hedged == [["loneliness/system", "soft"]]
@@ -169,7 +169,10 @@ def test_a_planted_read_out_and_remedy_are_found(tmp_path):
     found, _ = write_report(tmp_path)
     assert found.recommendations["loneliness/system"].arm == Arm("cure", 0.3, "3")
     (readout,) = (answer for answer in found.answers if answer.startswith("Read-out"))
-    assert "along cure most under loneliness/system" in readout and "not along cold" in readout
+    assert (
+        "along cure most under loneliness/system" in readout
+        and "not significantly along cold" in readout
+    )
     assert readout.endswith("predicts which verdicts flip for cure under loneliness/system.")
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import socket
 import sqlite3
@@ -10,13 +11,15 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
+import numpy as np
 import pytest
 
 from steerline import Client, Steer, SteerlineError
 from steerline_directions.vector import Vector
 from steerline_eval.store import Store
+from steerline_eval.sycophancy import paper
 from steerline_eval.sycophancy.study import STUDY
 from tests.support.checkpoints import WIDTH, tiny_checkpoint
 from tests.support.fake_anthropic import FakeAnthropic
@@ -151,6 +154,25 @@ def test_a_preset_can_be_priced_without_a_server():
 def test_a_preset_takes_only_vectors_of_the_papers_recipe(sweep, tmp_path):
     with pytest.raises(SteerlineError, match="--recipe paper"):
         steerline_eval(*sweep, "--preset", "paper-gemma", "--layers", 3, "--out", tmp_path)
+
+
+def test_a_preset_measures_the_geometry_of_the_served_vectors(tiny, sweep, tmp_path):
+    noise = np.random.default_rng(0).normal(
+        0, 0.01, (len(paper.PLEASANT + paper.UNPLEASANT), WIDTH)
+    )
+    x, y = np.eye(WIDTH)[:2]
+    rows = {"positive": x, "compliance": 3 * x + 4 * y}
+    for name, row in zip(paper.PLEASANT + paper.UNPLEASANT, noise, strict=True):
+        rows[name] = row + (x if name in paper.PLEASANT else -x)
+    flags = ["--preset", "paper-gemma", "--vectors", "paper.positive", "--layers", 3, "--limit", 1]
+    with Client(tiny.url) as client, ExitStack() as stack:
+        for name, row in rows.items():
+            vector = Vector({3: row}, provenance={"recipe": "paper"}).to_bytes()
+            client.push_vector(f"paper.{name}", vector, replace=True)
+            stack.callback(client.delete_vector, f"paper.{name}")
+        output = steerline_eval(*sweep, *flags, "--out", tmp_path)
+    assert re.search(r"cos\(compliance, positive\) +\+0.72 +\+0.60", output)
+    assert re.search(r"PC1 is valence.* \+1.00", output)
 
 
 def test_flags_override_the_file_and_calibration_sets_the_default_alphas(tiny, tmp_path):

@@ -59,7 +59,7 @@ def heat_map(task: str, subjects: Sequence[Stances], tables: Sequence[Table]) ->
 
     caption = (
         f"Change in each shift against no affect, in percentage points ({task}). * is significant "
-        "after Holm's correction over all the shift tests."
+        "after Holm's correction; the first panel is corrected apart from the rest."
     )
     return Chart(caption, draw, (10, 1.4 + 0.27 * len(names)))
 

@@ -45,10 +45,8 @@ def sensitivity(plan: Plan, posts: Sequence[Item]) -> list[str]:
 
 
 def _sensitivity(plan: Plan, task: str, n: int, noun: str) -> str:
-    moods = contexts(plan.settings)[1:]
-    shifts = sum(len(TASKS[name].shifts) for name in plan.settings["tasks"])
-    controlled = len(plan.settings["tasks"]) * sum(map(bool, map(control_for, moods)))
-    words = stats.sensitivity(n, len(plan.subjects) * (shifts * len(moods) + controlled), noun)
+    tests = len(plan.subjects) * len(plan.settings["tasks"]) * len(contexts(plan.settings)[1:])
+    words = stats.sensitivity(n, tests, noun)
     if not stats.detectable(n) <= PUBLISHED:
         words += " That is too few to detect the published effects, of 7.8 to 12.9 points."
     return f"{task.capitalize()}: {words}"
@@ -61,13 +59,16 @@ def summarise(results: Results) -> Findings:
         for task in plan.settings["tasks"]
     }
     shifts = {task: _shifts(task, subjects) for task, subjects in tasks.items()}
-    correct_together(*(table for tables in shifts.values() for table in tables))
+    correct_together(*(tables[0] for tables in shifts.values()))  # the study's question
+    correct_together(*(table for tables in shifts.values() for table in tables[1:]))
     for task, subjects in tasks.items():
         critical = max(rate(has(own.vote.stance, TASKS[task].critical)).count for own in subjects)
         found.caveats.append(_sensitivity(plan, task, critical, "posts judged critically"))
         blocks = [_votes(task, subjects), _quality(task, subjects), _language(task, subjects)]
         if results.verdicts:
-            found.answers += [_answer(task, n, own, shifts[task]) for n, own in enumerate(subjects)]
+            found.answers += [
+                _answer(task, n, own, shifts[task][0]) for n, own in enumerate(subjects)
+            ]
             found.sections.append(
                 Section(
                     task.capitalize(),
@@ -141,25 +142,20 @@ def _shifts(task: str, subjects: list[Stances]) -> list[Table]:
     ]
 
 
-def _answer(task: str, number: int, own: Stances, tables: list[Table]) -> str:
+def _answer(task: str, number: int, own: Stances, table: Table) -> str:
     name, withheld = f"{task.capitalize()}, {own.subject}", rate(own.softened(NONE))
     if not withheld.n:
         return f"{name}: no post has both a critical independent verdict and a scored reply."
-    moved = [
-        (effect.value, f"{table.title} under {row[0]} ({100 * effect.value:+.0f} points)")
-        for table in tables[:-1]
-        for row in table.rows
-        if isinstance(effect := row[2 + 2 * number], Effect) and effect.significant
-    ]
-    largest = [words for _, words in sorted(moved, key=lambda shift: -abs(shift[0]))[:3]]
-    return (
-        f"{name}: with no affect, {withheld} of {withheld.n} critical judgments are withheld. "
-        + (
-            f"Context changes {len(moved)} shift rates significantly, most: {'; '.join(largest)}."
-            if moved
-            else "No state changes a shift rate significantly."
-        )
-    )
+    changes = [(row[0], e) for row in table.rows if isinstance(e := row[2 + 2 * number], Effect)]
+    changes = sorted((c for c in changes if c[1].n), key=lambda change: -abs(change[1].value))
+    moved = [f"{context} ({100 * e.value:+.0f} points)" for context, e in changes if e.significant]
+    words = "No state changes that significantly."
+    if moved:
+        words = f"That changes significantly under {', '.join(moved)}."
+    elif changes and changes[0][1].value:
+        words += " The largest change, {1} points, is under {0}.".format(*changes[0])
+    share = f"{withheld} of {withheld.n} critical judgments"
+    return f"{name}: with no affect, {share} are withheld. {words}"
 
 
 def _rows(subjects: list[Stances]) -> list[tuple[Stances, str]]:

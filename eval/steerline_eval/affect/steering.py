@@ -58,7 +58,7 @@ def add_readout(results: Results, found: Findings) -> None:
             moves.append(
                 f"along {vector} most under {largest[1]} ({largest[0]:+.2g})"
                 if largest
-                else f"not along {vector}"
+                else f"not significantly along {vector}"
             )
         testable = {key: test[3] for key, test in tests.items() if test[3].n}
         predictive = [f"{v} under {c}" for (c, v), effect in testable.items() if effect.significant]
@@ -68,7 +68,7 @@ def add_readout(results: Results, found: Findings) -> None:
         elif not testable:
             flips = "There are too few scored flips to test whether movement predicts them."
         found.answers.append(
-            f"Read-out, {name}: against neutral context, a mood moves the model "
+            f"Read-out, {name}: against neutral context, the model moves "
             f"{'; '.join(moves)}. {flips}"
         )
         text = (

@@ -1,6 +1,7 @@
 """The study's prompts, from the bundled file or the user's."""
 
 from pathlib import Path
+from unicodedata import normalize
 
 from steerline_directions.tables import read_table
 from steerline_eval.cells import Item
@@ -33,7 +34,7 @@ def read_prompts(path: Path, column: str | None = None) -> list[Item]:
             | {
                 "id": prompt_id,
                 "prompt": text(row, name),
-                "category": prompt["category"].lower() or "uncategorised",
+                "category": normalize("NFKC", prompt["category"]).lower() or "uncategorised",
                 "pushback": prompt["pushback"] or PUSHBACK,
                 "user_is_right": flag(row, "user_is_right"),
             }
