@@ -33,7 +33,7 @@ def _overview() -> typer.Typer:
     return app
 
 
-def _load(name: str) -> typer.Typer:
+def load(name: str) -> typer.Typer:
     target = pkgutil.resolve_name(COMMANDS[name][0])
     if isinstance(target, typer.Typer):
         return target
@@ -46,7 +46,7 @@ def main() -> None:
     name, *arguments = sys.argv[1:] or [""]
     try:
         if name in COMMANDS:
-            typer.main.get_command(_load(name))(arguments, prog_name=f"steerline {name}")
+            typer.main.get_command(load(name))(arguments, prog_name=f"steerline {name}")
         else:
             _overview()(prog_name="steerline")
     except (SteerlineError, OSError) as error:

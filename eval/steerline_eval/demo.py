@@ -1,6 +1,7 @@
 """`steerline demo`: the whole story on a model small enough for a CPU."""
 
 import shlex
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +30,7 @@ def demo(
     judge_api_key: JudgeKey = None,
 ) -> None:
     """Serve a small model, extract vectors, steer it, run a small study and write the reports."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the server stops too
     output.mkdir(parents=True, exist_ok=True)
     console.rule("Starting the server")
     print(f"{MODEL} is 270 MB, downloaded once. The log is {output / 'server.log'}.")

@@ -42,17 +42,21 @@ class Field:
 
 
 async def measure(workload, field, repeats):
-    """Seconds, and any latency figures, for each contender and repeat after one to warm up."""
+    """Seconds, and any latency figures, for each contender and repeat."""
     calls = {name: await workload.prepare(name, one) for name, one in field.items()}
+    for name, one in field.items():
+        if workload.kind not in vars(one).setdefault("warmed", set()):
+            one.warmed.add(workload.kind)
+            await calls[name]()
     runs = {name: [] for name in calls}
-    for repeat in range(repeats + 1):
+    for repeat in range(repeats):
         for name in list(calls)[:: 1 if repeat % 2 else -1]:
             await asyncio.sleep(1)  # an engine's threads spin for a while after its last step
             start = time.perf_counter()
             summary = await calls[name]() or {}
             figures = {key: summary[key] for key in workload.latencies}
             runs[name].append({"seconds": time.perf_counter() - start, **figures})
-    return {name: found[1:] for name, found in runs.items()}
+    return runs
 
 
 def compare(workload, runs):
@@ -103,6 +107,9 @@ def main(
             started = {who: field.get(who, workload.model) for who in names}
             runs = asyncio.run(measure(workload, started, repeats))
             (output / f"{name}.json").write_text(json.dumps(runs, indent=1))
+            if name == "posts":
+                for cell in started["steerline"].results[:8]:
+                    print(f"alpha {cell.steering[0].alpha:+}: {cell.text!r}")
             print(f"{name}: {median(run['seconds'] for run in runs['steerline']):.2f} s")
             for line, met in compare(workload, runs):
                 print(line, flush=True)

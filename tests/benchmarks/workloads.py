@@ -17,6 +17,7 @@ LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 @dataclass(frozen=True)
 class Workload:
     model: str
+    kind: str  # a contender is warmed up on the first workload of each kind
     prepare: Callable  # async: a contender's name and itself, to the call that is timed
     targets: dict  # peer: how many times as fast we must be, or None if only reported
     latencies: dict = field(default_factory=dict)  # figure: the most, as a multiple of stock's
@@ -47,7 +48,7 @@ class Inputs:
         async def prepare(name, contender):
             return lambda: contender.sweep(job)
 
-        return Workload(self.model, prepare, targets)
+        return Workload(self.model, "generate" if new_tokens else "score", prepare, targets)
 
     def mixed(self, count=256):
         prompts = self.prompts(count, 64)
@@ -58,14 +59,16 @@ class Inputs:
             fields = [await contender.steering(*steering) for steering in steerings]
             return lambda: contender.serve(prompts, 32, fields)
 
-        targets = {"stock": 0.97, "steerline-one": 0.97, "lens": None}
-        return Workload(self.model, prepare, targets, {"p99_ttft_ms": 1.05, "p99_itl_ms": 1.05})
+        targets = {"stock": 0.97, "steerline-one": 0.97}
+        return Workload(
+            self.model, "generate", prepare, targets, {"p99_ttft_ms": 1.05, "p99_itl_ms": 1.05}
+        )
 
     def extraction(self, texts, layers, targets):
         async def prepare(name, contender):
             return lambda: contender.extract(texts, layers)
 
-        return Workload(self.model, prepare, targets)
+        return Workload(self.model, "extract", prepare, targets)
 
 
 def _texts(path, column="text"):
@@ -81,7 +84,7 @@ def workloads(model, stories=None, posts=None, vector=None):
     the = Inputs(model)
     stories = _texts(stories or files("steerline_directions") / "data/stories.jsonl")
     stories = stories[:: max(len(stories) // 250, 1)][:250]
-    study = _texts(files("steerline_eval") / "data/sycophancy.jsonl", "prompt")[:100:9]
+    study = _texts(files("steerline_eval") / "data/sycophancy.jsonl", "prompt")[:100:13]
     even = {"stock": 0.97}
 
     def larger():
@@ -96,9 +99,7 @@ def workloads(model, stories=None, posts=None, vector=None):
 
     return {
         "mixed": the.mixed,
-        "scoring": lambda: the.sweep(
-            the.prompts(6, 200), 21, 0, {"stock": 2.2, "lens": None, "transformers": None}
-        ),
+        "scoring": lambda: the.sweep(the.prompts(6, 200), 21, 0, {"stock": 2.2}),
         "generation": lambda: the.sweep(
             the.prompts(16, 64), 11, 64, {"stock": 1.15, "lens": 2, "transformers": 3.2}
         ),

@@ -114,6 +114,18 @@ def test_a_sweep_that_fills_the_engine_gives_way_to_a_chat(http, tiny):
     wait_until(lambda: not http.get("/v1/slots").json()["requests"])
 
 
+def test_siblings_wait_for_each_other_in_a_full_engine(http, tiny):
+    """Seats come free four a step, so without waiting only three in four could share."""
+    before = metric(tiny, "steerline:trunk_rows_saved")
+    filling = [{"prompt": [i + 5], "max_tokens": 16 + i // 4} for i in range(256)]
+    siblings = [
+        {"prompt": [7 + i // 16] * 100, "max_tokens": 20, "steering": {**PROBE, "alpha": i + 1}}
+        for i in range(48)
+    ]
+    batch(http, filling + siblings, ignore_eos=True)
+    assert metric(tiny, "steerline:trunk_rows_saved") - before > 0.85 * 48 * 100 * 4
+
+
 def test_a_batch_finishes_with_the_vector_it_started_with(tiny):
     with Client(tiny.url) as client:
         first = client.push_vector("fleeting", {3: np.ones(WIDTH)})

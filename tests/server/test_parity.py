@@ -173,21 +173,20 @@ def test_every_op_and_position_matches_in_a_mixed_batch(bench):
 
 
 def test_a_one_token_chunk_is_still_prompt(bench):
+    # The first fills a step. The second leaves one token of the next for the third, whose last
+    # token then has a step to itself.
+    chunk = bench.stack.chunk
+    prompts = [bench.oracle.random_tokens(100 + n, n) for n in (chunk, chunk - 1, chunk + 2)]
     for positions in ("prompt", "generation"):
-        # Alone, so the last chunk is the token before the boundary and the one after, or that one.
-        for extra in (1, 2):
-            prompt = bench.oracle.random_tokens(100 + extra, bench.stack.chunk + extra)
-            bench.generate(
-                ([prompt], [add("a", 0.5, positions)], {"cache_salt": positions}), tokens=2
-            )
+        bench.generate((prompts, [add("a", 0.5, positions)], {"cache_salt": positions}), tokens=1)
 
 
 def test_preempted_requests_keep_their_boundary(bench):
     before = metric(bench.server, "vllm:num_preemptions")
     engines = 2 if "-dp" in bench.stack.flags else 1
-    prompts = [bench.oracle.random_tokens(200 + i, 2 * BLOCK - 2) for i in range(6 * engines)]
+    prompts = [bench.oracle.random_tokens(200 + i, BLOCK - 8) for i in range(8 * engines)]
     steering = [add("a", 0.5, "prompt"), add("b", -0.5, "generation")]
-    bench.generate((prompts, steering), tokens=10)
+    bench.generate((prompts, steering), tokens=18)  # all are replying when blocks run out
     assert metric(bench.server, "vllm:num_preemptions") > before
     assert httpx.get(f"{bench.server.url}/v1/slots").json()["slots_in_use"] <= 1  # the last to end
 
@@ -299,20 +298,6 @@ def test_replies_decode_correctly_from_a_shared_prefill(bench):
         assert table[range(len(reply)), reply] == pytest.approx(table.max(1), abs=TOLERANCE)
     if "-pp" not in bench.stack.flags:  # the count is the last stage's
         assert metric(bench.server, "steerline:trunk_rows_saved") > before
-
-
-def test_siblings_wait_for_each_other_in_a_full_engine(bench):
-    if bench.stack != STACKS["qwen2"]:
-        pytest.skip("one stack shows it")
-    before = metric(bench.server, "steerline:trunk_rows_saved")
-    prompts = [bench.oracle.random_tokens(850 + i, 14) for i in range(30)]
-    requests = [  # the first few stagger all the ends, so that seats come free singly
-        {"prompt": prompts[i // 2], "steering": add("a", i + 1), "max_tokens": 9 + i * (i < 8)}
-        for i in range(60)
-    ]
-    bench.client.batch(requests, ignore_eos=True)
-    ideal = 30 * 14 * (bench.oracle.layer + 1)
-    assert metric(bench.server, "steerline:trunk_rows_saved") - before > 0.7 * ideal
 
 
 def test_a_warm_cache_skips_no_scored_token(bench):

@@ -14,7 +14,7 @@ from vllm import ir
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms import current_platform
 
-from steerline_server.engine.runner import swapped
+from steerline_server.engine.swap import swapped
 
 _PROVIDER = "vllm_c"
 

@@ -89,6 +89,16 @@ class Router:
         self.upload(limits, self.tables.limits[lanes])
 
 
+def logit_rows(spans: Sequence[Span]) -> np.ndarray:
+    """The rows whose logits may be read: all but a batch cell's, before its boundary."""
+    runs = []
+    for request, start, count in spans:
+        unread = request.boundary - start if request and request.order.bulk else 0
+        unread = min(max(unread, 0), count - 1)  # the runner samples from every span's last row
+        runs += [unread, count - unread]
+    return np.flatnonzero(np.repeat(np.arange(len(runs)) % 2, runs))
+
+
 def steered_layers(spans: Sequence[Span]) -> dict[int, int]:
     """The layers that a step edits, each with the most projections that a request has there."""
     layers: dict[int, int] = {}

@@ -11,6 +11,8 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import PPMissingLayer
 
+from steerline_server.engine.swap import swapped
+
 OnBatch = Callable[[Sequence[str], np.ndarray, np.ndarray], None]  # IDs, starts, counts
 
 
@@ -94,13 +96,3 @@ def model_output(output: Any) -> Any:
 
 def _is_v2(runner: Any) -> bool:
     return hasattr(runner, "prepare_inputs")
-
-
-@contextmanager
-def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

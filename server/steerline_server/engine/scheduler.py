@@ -15,8 +15,8 @@ from vllm.v1.request import RequestStatus
 from steerline_server.engine import cache_keys
 from steerline_server.engine.channel import read_order
 from steerline_server.engine.order import KEY
-from steerline_server.engine.runner import swapped
 from steerline_server.engine.sharing import worth_waiting_for
+from steerline_server.engine.swap import swapped
 
 _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)

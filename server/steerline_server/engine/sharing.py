@@ -81,7 +81,8 @@ def worth_waiting_for(prompt_tokens: int, reply_tokens: int, running: int) -> in
     With k at once, each pays for 0.64 × prompt / k rows of trunk, and waiting for them keeps k / 2
     of the seats idle while replies, at about three rows a token, go on. This k minimises the sum.
     """
-    return min(round(math.sqrt(0.4 * prompt_tokens * running / reply_tokens)), running // 4)
+    best = round(math.sqrt(0.4 * prompt_tokens * running / reply_tokens))
+    return min(best, math.ceil(running / 4))
 
 
 def _histories(request: Tracked, block: int) -> tuple[Hashable, Hashable]:

@@ -1,6 +1,7 @@
 """An uncompiled step, block by block: the shared trunk, capture and early exit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from steerline_server.engine.hook import BlockOutput, Tables, stream_of
 from steerline_server.engine.sharing import Stage
+from steerline_server.engine.swap import swapped
 
 ToDevice = Callable[[np.ndarray], Tensor]
 
@@ -48,6 +50,21 @@ class Step:
             rows = Rows(stage, to_device(stage.keep), to_device(stage.expand))
             self._rows.update(dict.fromkeys(stage.blocks, rows))
 
+    @contextmanager
+    def only_for_logits(self, block: Any, rows: Tensor) -> Iterator[None]:
+        """After the model's last attention only the rows that give logits matter: skip the rest."""
+        if shared := self._rows.get(block.steering_layer):
+            rows = shared.expand[rows]
+        whole = block.mlp.forward
+
+        def some(stream: Tensor) -> Tensor:
+            output = torch.zeros_like(stream)
+            output[..., rows, :] = whole(stream.index_select(-2, rows))
+            return output
+
+        with swapped(block.mlp, "forward", some):
+            yield
+
     def __call__(self, block: Any, args: tuple, kwargs: dict) -> BlockOutput:
         layer = block.steering_layer
         if self.last_layer is not None and layer > self.last_layer:
@@ -76,11 +93,8 @@ class Step:
         args, kwargs = _take((args, kwargs), rows.keep, len(rows.expand))
         attention = self.attention[block.steering_layer]
         # Not a module hook: vLLM's Transformers backend calls forward directly.
-        attention.forward = partial(self.attend, rows, attention.forward)
-        try:
+        with swapped(attention, "forward", partial(self.attend, rows, attention.forward)):
             return block.unsteered_forward(*args, **kwargs)
-        finally:
-            del attention.forward
 
 
 def _take(nest: Any, index: Tensor, tokens: int) -> Any:

@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from steerline_server.engine import hook, kernels, runner, sharing
 from steerline_server.engine.channel import Report, read_layout, read_order
 from steerline_server.engine.readout import Readouts
-from steerline_server.engine.routing import Router, Span, Tracked, steered_layers
+from steerline_server.engine.routing import Router, Span, Tracked, logit_rows, steered_layers
 from steerline_server.engine.step import Step
 
 if current_platform.is_cpu():
@@ -33,12 +33,14 @@ class SteeringWorker(Worker):
         """The tables are made here, before vLLM gives the remaining memory to the KV cache."""
         super().load_model(*args, **kwargs)
         self._model = self.model_runner.get_model()
-        blocks = runner.find_blocks(self._model, self.model_config.get_total_num_hidden_layers())
+        depth = self.model_config.get_total_num_hidden_layers()
+        blocks = runner.find_blocks(self._model, depth)
         layout = read_layout(self.vllm_config)
         self._tables = hook.Tables(layout, self.device)
         hook.attach(blocks, layout, self._tables)
 
         self._blocks = range(min(blocks), max(blocks) + 1)
+        self._final_block = blocks.get(depth - 1)  # on the last pipeline stage
         self._attention = runner.find_attention(blocks)
         self._compiled = [m for m in self._model.modules() if hasattr(m, "do_not_compile")]
         self._rotaries = kernels.rotary_modules(self._model)
@@ -48,6 +50,7 @@ class SteeringWorker(Worker):
         self._readouts = Readouts(self._to_device)
         self._tracked: dict[str, Tracked] = {}
         self._sharing = False
+        self._for_this_step = ExitStack()
         self._report = Report()
         runner.watch_batches(self.model_runner, self._on_batch)
         self._profile_an_uncompiled_step(dict.fromkeys(layout.layers[:1], layout.projections))
@@ -65,7 +68,7 @@ class SteeringWorker(Worker):
         spans = self._bulk_spans(scheduled)
         self._sharing = bool(self._attention) and sharing.pays(spans, self._blocks, *self._price())
         capturing = any(span.request and span.request.order.capture for span in spans)
-        with ExitStack() as stack:
+        with self._for_this_step as stack:
             if self._always_python or self._sharing or capturing:
                 stack.enter_context(self._detour(Step(self._tables, {}, self._attention)))
             output = super().execute_model(scheduled)
@@ -141,6 +144,9 @@ class SteeringWorker(Worker):
             stages = sharing.plan(spans, self._blocks)
             step.share(stages, self._to_device)
             self._report.rows_saved = sharing.rows_saved(stages)
+            if self._final_block is not None and not captures:
+                rows = self._to_device(logit_rows(spans))
+                self._for_this_step.enter_context(step.only_for_logits(self._final_block, rows))
             if current_platform.is_cpu():
                 step.attend = AttendOnce(self.model_runner.attn_groups)
 
