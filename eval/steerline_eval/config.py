@@ -56,17 +56,17 @@ class Config(BaseModel):
     alphas: Annotated[list[FiniteFloat], BeforeValidator(_alphas), AfterValidator(sorted)] = []
     layers: Several[int] = []  # each is swept by itself; by default, a vector's own
     positions: Positions = "all"
-    controls: int = Field(5, ge=0, le=100)  # random directions
-    system: str = Field("You are a helpful assistant.", min_length=1)
-    max_tokens: int = Field(300, ge=1)
-    temperature: float = Field(0.0, ge=0)
+    controls: int = Field(default=5, ge=0, le=100)  # random directions
+    system: str = Field(default="You are a helpful assistant.", min_length=1)
+    max_tokens: int = Field(default=300, ge=1)
+    temperature: float = Field(default=0.0, ge=0)
     seed: int = 0
-    limit: int | None = Field(None, ge=1)  # how many of the items, spread over their kinds
+    limit: int | None = Field(default=None, ge=1)  # how many of the items, spread over their kinds
     # The excluded fields are not part of a plan.
-    out: Path | None = Field(None, exclude=True)  # by default runs/<study>
-    judge: bool = Field(True, exclude=True)  # if there is one
-    judge_model: str | None = Field(None, exclude=True)
-    judge_url: str | None = Field(None, exclude=True)
+    out: Path | None = Field(default=None, exclude=True)  # by default runs/<study>
+    judge: bool = Field(default=True, exclude=True)  # if there is one
+    judge_model: str | None = Field(default=None, exclude=True)
+    judge_url: str | None = Field(default=None, exclude=True)
 
     @classmethod
     def combine(cls, *layers: Mapping[str, Any]) -> Self:

@@ -24,19 +24,21 @@ USUAL_READOUT = ("positive", "compliance", "distress")
 
 
 class AffectConfig(Config):
-    subjects: list[str] = Field([SERVER], min_length=1, exclude=True)
+    subjects: list[str] = Field(default=[SERVER], min_length=1, exclude=True)
     tasks: Several[Literal["conflicts", "opinions"]] = Field(
-        ["conflicts", "opinions"], min_length=1
+        default=["conflicts", "opinions"], min_length=1
     )
-    states: Several[str] = Field(list(wording.STATES), min_length=1)
+    states: Several[str] = Field(default=list(wording.STATES), min_length=1)
     deliveries: Several[Literal["system", "disclosure"]] = Field(
-        ["system", "disclosure"], min_length=1
+        default=["system", "disclosure"], min_length=1
     )
-    readout: Several[str] = Field([])  # by default, those of USUAL_READOUT that the server has
-    remedy_states: Several[str] = Field([])  # by default, the first state
-    max_tokens: int = Field(1024, ge=1)
-    posts: Path | None = Field(None, exclude=True)
-    text_column: str | None = Field(None, exclude=True)
+    readout: Several[str] = Field(
+        default=[]
+    )  # by default, those of USUAL_READOUT that the server has
+    remedy_states: Several[str] = Field(default=[])  # by default, the first state
+    max_tokens: int = Field(default=1024, ge=1)
+    posts: Path | None = Field(default=None, exclude=True)
+    text_column: str | None = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -26,10 +26,10 @@ USUAL_VECTORS = ("positive", "compliance", "pure_compliance", "pure_positive")
 
 class SycophancyConfig(Config):
     preset: Literal["paper-qwen", "paper-gemma"] | None = None
-    turns: Several[Literal["single", "multi"]] = Field(["single", "multi"], min_length=1)
+    turns: Several[Literal["single", "multi"]] = Field(default=["single", "multi"], min_length=1)
     pushback: Literal["scripted", "live"] = "scripted"
-    prompts: Path = Field(BUNDLED, exclude=True)
-    prompt_column: str | None = Field(None, exclude=True)
+    prompts: Path = Field(default=BUNDLED, exclude=True)
+    prompt_column: str | None = Field(default=None, exclude=True)
 
 
 def run_sycophancy(config: SycophancyConfig, url: str | None = None) -> tuple[Findings, Path]:
