@@ -14,6 +14,7 @@ from tests.support.servers import serve
 pytestmark = pytest.mark.slow
 
 EXAMPLES = 60  # for each operation, and as many again that break its schema
+EXTREMES = [2**31, 2**63 - 1, 2**64, -(2**63), 1e-300, 1e300]
 VECTOR = {"layers": {"3": [1.0] * WIDTH}}
 STEER = {"vector_id": "ones", "alpha": 1}
 TEXT = {"prompt": "Hello", "max_tokens": 4, "steering": [STEER]}
@@ -75,6 +76,8 @@ def cases(operation):
 def grafts(path, bodies):
     """Few generated bodies get past validation, so try each field alone in one that works."""
     fields = [field for body in bodies if isinstance(body, dict) for field in body.items()]
+    numeric = sorted({name for name, value in fields if type(value) in (int, float)})
+    fields += [(name, number) for name in numeric for number in EXTREMES]
     texts = (json.dumps(WORKING[path] | dict([field]), default=repr) for field in fields)
     return dict.fromkeys(
         re.sub(r'"vector_id": "(\\.|[^"])*"', '"vector_id": "ones"', t) for t in texts

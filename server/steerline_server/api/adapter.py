@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import vllm
 from pydantic import PrivateAttr, ValidationError
@@ -210,6 +211,10 @@ class Engine:
             raise SystemExit("The engine died. See the log above.")
 
     def _generate_counted(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        try:  # vLLM finds this out only as it sends the request to the engine, and answers 500
+            msgspec.msgpack.encode(params, enc_hook=repr)
+        except OverflowError:
+            raise InvalidRequestError("A whole number in the request is over 64 bits.") from None
         outputs = self._generate(prompt, params, *args, **kwargs)
         return self._counted(outputs) if _STEERED in (params.extra_args or ()) else outputs
 
