@@ -32,8 +32,11 @@ RUN_IN_ORDER = [
 NOT_RUN = re.compile(r"^(make|git|cd|pip|uv|export ANTHROPIC)|steerline (serve|demo)|claude-haiku")
 # The last of a repeated flag wins, so these shrink a command and change nothing else.
 SMALLER = {
-    "steerline eval": "--limit 5 --max-tokens 4 --alphas 0.2 --controls 1",
-    "steerline load": "--input-len 8 --output-len 2 --duration 3",
+    "steerline eval sycophancy": "--limit 2 --max-tokens 2 --alphas 0.2 --controls 1",
+    "steerline eval affect": "--limit 2 --max-tokens 2 --states joy --alphas 0.2 --controls 1",
+    "steerline load --max": "--input-len 8 --output-len 2 --num-prompts 4",
+    "steerline load --distinct": "--input-len 8 --output-len 2 --num-prompts 4",
+    "steerline load": "--output-len 2 --duration 2 --request-rate 8",
     "steerline chat": "--max-tokens 8",
     "steerline directions stories": "--per-topic 1 --topics topics.txt --max-tokens 80",
     "steerline vectors calibrate": "--max-tokens 12",
@@ -97,7 +100,7 @@ def test_the_manual_runs_from_top_to_bottom(tmp_path):
         failures = {}
         for name in RUN_IN_ORDER:
             for kind, code in blocks(ROOT / f"{name}.md"):
-                code = code.replace("limit=20", "limit=5, max_tokens=4, alphas=[0.2], out='mine'")
+                code = code.replace("limit=20", "limit=2, max_tokens=2, alphas=[0.2], out='mine'")
                 code = code.replace("store=False", "store=False, max_tokens=12")
                 code = code.replace("$STEERLINE_URL", server.url).replace(
                     "http://127.0.0.1:8000", server.url
@@ -115,6 +118,7 @@ def test_the_manual_runs_from_top_to_bottom(tmp_path):
                         capture_output=True,
                         text=True,
                     )
+                    print(done.returncode, line[:80], done.stderr[-300:] * bool(done.returncode))
                     if done.returncode:
                         failures[line] = done.stderr[-600:]
     assert not failures, json.dumps(failures, indent=1)

@@ -133,7 +133,7 @@ class ServerInfo(BaseModel):
     vllm_version: str
     served_name: str  # what `model` is in a request
     model: ModelInfo
-    revision: str | None  # the checkpoint's commit on the hub, where it has one
+    revision: str | None  # the checkpoint's commit on the hub, or a fingerprint of a folder
     dtype: str
     quantization: str | None
     max_model_len: int

@@ -91,7 +91,7 @@ class Capture:
         return [layer for (layer,) in self._database.execute(query, (self._key(passage),))]
 
     def _forget_if_the_weights_changed(self, passages: Sequence[Passage]) -> None:
-        """A local checkpoint has no revision, and may have been overwritten under its name."""
+        """A local checkpoint's revision only samples its weights, and can miss a change."""
         if probe := next(filter(self._stored_layers, passages), None):
             layer = max(self._stored_layers(probe))
             now, then = self._fetch([probe], [layer])[0].layers[layer], self.rows([probe], layer)

@@ -3,6 +3,7 @@
 import hashlib
 from types import SimpleNamespace as Config
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,7 @@ from steerline import InvalidRequestError, ModelInfo, Steer, SteerlineError
 from steerline_directions.vector import Vector
 from steerline_server.api.guard import Guard
 from steerline_server.api.policy import Policy
+from steerline_server.api.revision import revision_of
 from steerline_server.api.scoring import branches
 from steerline_server.api.steering import Steerer
 from steerline_server.api.store import VectorStore
@@ -236,6 +238,15 @@ def test_a_preset_that_cannot_be_honoured_stops_start_up(store, tmp_path, text, 
     with pytest.raises(SteerlineError, match=cause):
         options = ServerSettings(presets=path, default_steering="calm")
         Policy.load(options, Steerer(SMALL, "float32"), store.get)
+
+
+def test_new_weights_under_the_same_name_are_a_new_revision(tmp_path, smol):
+    revisions = set()
+    for value in (b"a", b"a", b"b"):
+        (tmp_path / "model.safetensors").write_bytes(b"\0" * 2**22 + value * 2**16)
+        revisions.add(revision_of(str(tmp_path), None))
+    assert len(revisions) == 2
+    assert len(httpx.get(f"{smol.url}/v1/info").json()["revision"]) == 40
 
 
 def test_nothing_is_served_if_the_plugin_did_not_load():

@@ -28,6 +28,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from steerline.errors import APIError, InvalidRequestError, error_for, explain
 from steerline.wire import ModelInfo, Steering
 from steerline_server.api.metrics import Metrics
+from steerline_server.api.revision import revision_of
 from steerline_server.engine.channel import attach_order, read_layout
 from steerline_server.engine.order import KEY, Order
 from steerline_server.engine.support import can_share
@@ -115,7 +116,7 @@ class Engine:
         self.replicas: int = config.parallel_config.data_parallel_size
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.quantization: str | None = model.quantization
-        self.revision: str | None = getattr(model.hf_config, "_commit_hash", None)
+        self.revision = revision_of(state.args.model, state.args.revision)
         self.max_length: int = model.max_model_len
         self.vocabulary: int = model.get_vocab_size()
         self.sampling_defaults: dict[str, Any] = model.get_diff_sampling_param()

@@ -74,9 +74,12 @@ class Readouts:
         for request, start, count in spans:
             if request and (request.order.scores or request.order.capture):
                 progress = self._progress.setdefault(request.id, _Progress())
-                if start + count > progress.seen:
-                    yield _Piece(request, max(start, progress.seen), start + count, row - start)
-                    progress.seen = start + count
+                end = start + count
+                if request.order.capture:  # speculation may pad a prompt with draft rows
+                    end = min(end, len(request.prompt))
+                if end > progress.seen:
+                    yield _Piece(request, max(start, progress.seen), end, row - start)
+                    progress.seen = end
             row += count
 
     def _tap(self, layer: int, rows: Tensor, offsets: Tensor, stream: Tensor) -> None:

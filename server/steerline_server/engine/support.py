@@ -8,6 +8,7 @@ _REFUSED = {
     "speculative_config.enable_adaptive_verification": "adaptive verification",
     "parallel_config.use_ubatching": "microbatching (--enable-dbo, --ubatch-size)",
     "parallel_config.use_sequence_parallel_moe": "sequence parallelism",
+    "parallel_config.enable_hc_sp": "sequence parallelism",
     "compilation_config.pass_config.enable_sp": "sequence parallelism",
     "cache_config.kv_sharing_fast_prefill": "--kv-sharing-fast-prefill",
     "cache_config.kv_offloading_size": "KV offloading",
