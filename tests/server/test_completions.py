@@ -110,7 +110,10 @@ def test_tools_and_structured_output_work_when_steered(smol):
     reply = chat.create(**common, response_format=shape, logprobs=True, top_logprobs=2)
     assert json.loads(reply.choices[0].message.content)["city"] in ("Oslo", "Lima")
     assert len(reply.choices[0].logprobs.content[0].top_logprobs) == 2
-    tool = {"type": "function", "function": {"name": "weather", "parameters": schema}}
+    tool = {
+        "type": "function",
+        "function": {"name": "weather", "parameters": schema, "strict": True},
+    }
     choice = {"type": "function", "function": {"name": "weather"}}
     reply = chat.create(**common, tools=[tool], tool_choice=choice)
     [call] = reply.choices[0].message.tool_calls

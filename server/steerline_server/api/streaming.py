@@ -9,6 +9,6 @@ from fastapi.responses import StreamingResponse
 class ClosingStream(StreamingResponse):
     """Starlette leaves a generator that waits at a `yield` to the garbage collector."""
 
-    async def __call__(self, *asgi: Any) -> None:  # type: ignore[override]
-        async with aclosing(self.body_iterator):
+    async def __call__(self, *asgi: Any) -> None:
+        async with aclosing(self.body_iterator):  # type: ignore[type-var]
             await super().__call__(*asgi)

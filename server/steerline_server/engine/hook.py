@@ -37,6 +37,7 @@ class Tables(nn.Module):
         super().__init__()
         self.projections = layout.projections
         self.detour: Any = None  # runs the blocks of an uncompiled step; see step.py
+        self.inline = True  # else compiled code calls out to `steer`; see cpu_hook.py
         cells = (1 + 2 * layout.slots, len(layout.layers))
         for name, shape, dtype in [
             ("rows", (1 + layout.slots * layout.rows, layout.width), torch.float32),
@@ -83,5 +84,10 @@ def _steered_forward(block: Any, *args: Any, **kwargs: Any) -> BlockOutput:
     output = block.unsteered_forward(*args, **kwargs)
     if block.steering_column is None:
         return output
-    tokens = (output[0] if isinstance(output, tuple) else output).shape[-2]
-    return tables.steer(output, block.steering_column, tables.lanes[:tokens], tables.projections)
+    delta = output[0] if isinstance(output, tuple) else output
+    if tables.inline:
+        lanes = tables.lanes[: delta.shape[-2]]
+        return tables.steer(output, block.steering_column, lanes, tables.projections)
+    residual = output[1] if isinstance(output, tuple) and len(output) > 1 else None
+    torch.ops.steerline.steer(delta, residual, block.steering_layer, block.steering_column)
+    return output

@@ -45,7 +45,7 @@ def _attention_in(module: nn.Module) -> list[nn.Module]:
 
 def watch_batches(runner: Any, on_batch: OnBatch) -> None:
     """Call `on_batch` in each real step, once the runner has put its rows in their final order."""
-    if _is_v2(runner):
+    if is_v2(runner):
         prepare = runner.prepare_inputs
 
         def prepare_v2(*args: Any, **kwargs: Any) -> Any:
@@ -78,7 +78,7 @@ def uncompiled(runner: Any, compiled_modules: Sequence[nn.Module]) -> Iterator[N
     with ExitStack() as stack:
         for module in compiled_modules:
             stack.enter_context(swapped(module, "do_not_compile", True))
-        if not _is_v2(runner):
+        if not is_v2(runner):
             name = "_determine_batch_execution_and_padding"
             eager = partial(getattr(runner, name), force_eager=True)
             stack.enter_context(swapped(runner, name, eager))
@@ -94,5 +94,5 @@ def model_output(output: Any) -> Any:
     return output
 
 
-def _is_v2(runner: Any) -> bool:
+def is_v2(runner: Any) -> bool:
     return hasattr(runner, "prepare_inputs")

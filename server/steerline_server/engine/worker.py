@@ -22,6 +22,7 @@ if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
 
     from steerline_server.engine.cpu_attention import AttendOnce
+    from steerline_server.engine.cpu_hook import call_out
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -38,6 +39,10 @@ class SteeringWorker(Worker):
         layout = read_layout(self.vllm_config)
         self._tables = hook.Tables(layout, self.device)
         hook.attach(blocks, layout, self._tables)
+        self._steered: dict[int, int] = {}
+        # Under V2 a CPU runs what a GPU does, so that tests reach that path.
+        if current_platform.is_cpu() and not runner.is_v2(self.model_runner):
+            call_out(self._tables, lambda: self._steered)
 
         self._blocks = range(min(blocks), max(blocks) + 1)
         self._final_block = blocks.get(depth - 1)  # on the last pipeline stage
@@ -134,9 +139,11 @@ class SteeringWorker(Worker):
         spans = [*map(Span, map(self._tracked.get, ids), starts.tolist(), counts.tolist())]
         self._router.route(spans)
         taps = self._readouts.begin(spans)
+        if self._tables.detour or not self._tables.inline:
+            self._steered = steered_layers(spans)
         if (step := self._tables.detour) is None:
             return
-        step.steered, step.taps = steered_layers(spans), taps
+        step.steered, step.taps = self._steered, taps
         captures = [r.order.capture for r, _, _ in spans if r and r.order.capture]
         if len(captures) == len(spans):
             step.last_layer = max(max(capture.layers) for capture in captures)

@@ -1,0 +1,29 @@
+"""The hook as one opaque operation, for the CPU's compiled model.
+
+There no graph is replayed, so Python can skip the layers that a step does not steer. Inlined on
+every layer, the hook costs a small model a tenth of its speed.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from steerline_server.engine.hook import Tables
+
+_library = torch.library.Library("steerline", "DEF")
+_library.define("steer(Tensor(a!) delta, Tensor? residual, int layer, int column) -> ()")
+torch.library.register_fake("steerline::steer", lambda *_: None, lib=_library)
+
+
+def call_out(tables: Tables, steered: Callable[[], Mapping[int, int]]) -> None:
+    """`steered` gives the present step's layers, each with its projections."""
+
+    def steer(delta: Tensor, residual: Tensor | None, layer: int, column: int) -> None:
+        if (projections := steered().get(layer)) is not None:
+            output = (delta,) if residual is None else (delta, residual)
+            lanes = tables.lanes[: delta.shape[-2]]
+            delta.copy_(tables.steer(output, column, lanes, projections)[0])
+
+    _library.impl("steer", steer, "CPU")
+    tables.inline = False
