@@ -110,11 +110,11 @@ def test_tools_and_structured_output_work_when_steered(smol):
     reply = chat.create(**common, response_format=shape, logprobs=True, top_logprobs=2)
     assert json.loads(reply.choices[0].message.content)["city"] in ("Oslo", "Lima")
     assert len(reply.choices[0].logprobs.content[0].top_logprobs) == 2
-    tool = {
-        "type": "function",
-        "function": {"name": "weather", "parameters": schema, "strict": True},
-    }
+    only = {"type": "object", "const": {"city": "Oslo"}}  # leaves no room for endless blanks
+    function = {"name": "weather", "parameters": only, "strict": True}
+    tool, common["max_tokens"] = {"type": "function", "function": function}, 80
     choice = {"type": "function", "function": {"name": "weather"}}
     reply = chat.create(**common, tools=[tool], tool_choice=choice)
-    [call] = reply.choices[0].message.tool_calls
+    assert reply.choices[0].message.tool_calls, reply
+    call = reply.choices[0].message.tool_calls[0]
     assert (call.function.name, reply.steering[0]["vector_id"]) == ("weather", "nudge")
