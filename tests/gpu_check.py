@@ -10,6 +10,7 @@ import importlib.util
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from functools import partial
 from statistics import median
 
@@ -21,6 +22,7 @@ from steerline_server.engine import hook, sharing
 from steerline_server.engine.order import Edit, Layout, Order, Phase, Projection, Share
 from steerline_server.engine.routing import Router, Span, Tracked, steered_layers
 from steerline_server.engine.step import Step
+from steerline_server.engine.swap import swapped
 
 QWEN_32B = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40}
 TOY = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8}
@@ -76,14 +78,19 @@ class Rig:
             self.device, non_blocking=True
         )
 
-    def forward_of(self, prompts):
-        """The model on these prompts, at fixed addresses."""
+    def forward(self, ids, positions):
+        masks = {"full_attention": None}
+        return self.model(ids, masks, positions, use_cache=False).last_hidden_state[0]
+
+    def inputs(self, prompts):
+        """At fixed addresses. Attention now expects prompts of this length."""
         for attention in self.attention.values():
             attention.length = prompts.shape[1]
-        ids = self.put(prompts.reshape(1, -1))
-        positions = self.put(np.tile(np.arange(prompts.shape[1]), (1, len(prompts))))
-        masks = {"full_attention": None}
-        return lambda: self.model(ids, masks, positions, use_cache=False).last_hidden_state[0]
+        positions = np.tile(np.arange(prompts.shape[1]), (1, len(prompts)))
+        inputs = self.put(prompts.reshape(1, -1)), self.put(positions)
+        for tensor in inputs:  # like vLLM, compile once for every number of tokens
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        return inputs
 
     def spans(self, prompts, layer):
         """Each request has its own add and ablation."""
@@ -98,7 +105,7 @@ class Rig:
         self.router.route(spans)
         return spans
 
-    def reference(self, forward, spans, layer):
+    def reference(self, inputs, spans, layer):
         """A plain forward hook, with the tables routed to nothing."""
         rows = [np.frombuffer(s.request.order.rows, np.float32).reshape(2, -1) for s in spans]
         add, unit = self.put(np.repeat(rows, spans[0].count, 0)).unbind(1)
@@ -108,20 +115,20 @@ class Rig:
 
         self.router.route([])
         with self.blocks[layer].register_forward_hook(steer):
-            return forward()
+            return self.forward(*inputs)
 
-    def shared(self, forward, spans):
+    def uncompiled(self, inputs, spans, stages):
         step = Step(self.tables, steered_layers(spans), self.attention)
-        step.share(sharing.plan(spans, range(len(self.blocks))), self.put)
-        self.tables.detour = step
-        try:
-            return forward()
-        finally:
-            self.tables.detour = None
+        step.share(stages, self.put)
+        with swapped(self.tables, "detour", step):
+            return self.forward(*inputs)
 
-    def replayable(self, forward):
+    def shared(self, inputs, spans):
+        return self.uncompiled(inputs, spans, sharing.plan(spans, range(len(self.blocks))))
+
+    def replayable(self, inputs):
         """Compiled and, on a card, captured in a CUDA graph."""
-        compiled = torch.compile(forward, fullgraph=True, dynamic=False)
+        compiled = partial(torch.compile(self.forward, fullgraph=True), *inputs)
         for _ in range(3):
             compiled()
         if self.device.type != "cuda":
@@ -129,49 +136,76 @@ class Rig:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             output = compiled()
-        return lambda: (graph.replay(), output)[1]
+        return lambda inputs=inputs: (graph.replay(), output)[1]  # a graph keeps no input alive
 
-    def milliseconds(self, *calls, repeats=20):
-        """The median of each, taken in turns."""
-        times = [[] for _ in calls]
-        for _ in range(repeats + 1):
-            for call, taken in zip(calls, times, strict=True):
-                start = time.perf_counter()
-                call()[0, 0].item()  # waits for the device
-                taken.append(time.perf_counter() - start)
-        return [1000 * median(taken[1:]) for taken in times]
+
+@contextmanager
+def never_waiting(device):
+    """Fail if the host waits for the card, which would undo asynchronous scheduling."""
+    mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else str
+    mode("error")
+    try:
+        yield
+    finally:
+        mode("default")
+
+
+def milliseconds(*calls, repeats=20):
+    """The median of each, taken in turns."""
+    times = [[] for _ in calls]
+    for _ in range(repeats + 1):
+        for call, taken in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            call()[0, 0].item()  # waits for the device
+            taken.append(time.perf_counter() - start)
+    return [1000 * median(taken[1:]) for taken in times]
 
 
 def check_parity(rig):
     rig.attach()
     prompts = np.tile(rig.random.integers(1024, size=16), (8, 1))
-    forward = rig.forward_of(prompts)
-    replay = rig.replayable(forward)
+    inputs = rig.inputs(prompts)
+    replay = rig.replayable(inputs)
     for layer in (2, 0, 3, 1):  # new tables under the same graph
-        spans = rig.spans(prompts, layer)
-        found = {"replayed": replay().clone(), "shared": rig.shared(forward, spans)}
-        expected = rig.reference(forward, spans, layer)
-        assert (forward() - expected).abs().max() > 100 * TOLERANCE, "the steering is not felt"
+        with never_waiting(rig.device):
+            spans = rig.spans(prompts, layer)
+            found = {"replayed": replay().clone(), "shared": rig.shared(inputs, spans)}
+        expected = rig.reference(inputs, spans, layer)
+        felt = (rig.forward(*inputs) - expected).abs().max()
+        assert felt > 100 * TOLERANCE, "the steering is not felt"
         for path, output in found.items():
             error = (output - expected).abs().max().item()
             print(f"layer {layer}, {path}: largest error {error:.1e}")
             assert error < TOLERANCE
 
 
-def time_hook_and_trunk(stock, rig):
-    """Two models of one shape, of which `rig` gets the hook."""
-    rig.attach()
-    layer = round(0.64 * len(rig.blocks)) - 1
-    tokens = rig.random.integers(1024, size=(64, 1))
-    unhooked, decode = (one.replayable(one.forward_of(tokens)) for one in (stock, rig))
-    spans = rig.spans(tokens, layer)
-    plain, hooked = rig.milliseconds(unhooked, lambda: (rig.router.route(spans), decode())[1])
-    print(f"decode, 64 steerings: {hooked:.2f} ms against {plain:.2f} ({hooked / plain - 1:+.1%})")
+def time_hook(stock, rig, layer):
+    """Each request has its own steering, and each step is routed anew."""
+    for requests, length in (256, 1), (64, 1), (16, 1), (2, 1), (21, 200):
+        prompts = rig.random.integers(1024, size=(requests, length))
+        plain, hooked = (one.replayable(one.inputs(prompts)) for one in (stock, rig))
+        route = partial(rig.router.route, rig.spans(prompts, layer))
+        # Asynchronous scheduling routes a step while the card runs the one before.
+        plain, hooked = milliseconds(plain, lambda h=hooked, r=route: (h(), r())[0])
+        print(
+            f"hook, {requests} × {length} tokens: {hooked:.2f} ms against {plain:.2f} "
+            f"({hooked / plain - 1:+.1%})"
+        )
 
-    sweep = np.tile(rig.random.integers(1024, size=200), (21, 1))
-    prefill = partial(rig.shared, rig.forward_of(sweep), rig.spans(sweep, layer))
-    plain, shared = rig.milliseconds(stock.replayable(stock.forward_of(sweep)), prefill)
-    print(f"prefill, 21 × 200 tokens: {shared:.1f} ms against {plain:.1f} ({plain / shared:.2f}×)")
+
+def time_trunk(stock, rig, layer):
+    for copies, length in (21, 200), (11, 200), (3, 200), (2, 200):
+        sweep = np.tile(rig.random.integers(1024, size=length), (copies, 1))
+        arguments = rig.inputs(sweep), rig.spans(sweep, layer)
+        plain, shared, unshared = milliseconds(
+            stock.replayable(stock.inputs(sweep)),
+            partial(rig.shared, *arguments),
+            partial(rig.uncompiled, *arguments, []),
+        )
+        print(
+            f"trunk, {copies} × {length} tokens: {shared:.1f} ms against {plain:.1f} "
+            f"({plain / shared:.2f}×; uncompiled without sharing {plain / unshared:.2f}×)"
+        )
 
 
 def main():
@@ -187,7 +221,12 @@ def main():
     with torch.no_grad():
         check_parity(Rig(shape, 4, torch.float32, device))
         torch.compiler.reset()
-        time_hook_and_trunk(*(Rig(shape, options.layers, torch.bfloat16, device) for _ in range(2)))
+        stock, rig = (Rig(shape, options.layers, torch.bfloat16, device) for _ in range(2))
+        rig.model.load_state_dict(stock.model.state_dict(), assign=True)
+        rig.attach()
+        layer = round(0.64 * options.layers) - 1
+        time_hook(stock, rig, layer)
+        time_trunk(stock, rig, layer)
     if not options.toy and importlib.util.find_spec("vllm"):
         torch.compiler.reset()
         torch.cuda.empty_cache()
