@@ -18,12 +18,18 @@ from steerline_server.engine.order import Layout
 BlockOutput = Tensor | tuple[Tensor, ...]
 
 
+def parts_of(output: BlockOutput) -> tuple[Tensor, Tensor | None]:
+    """The delta and the residual, or the stream and None."""
+    parts = output if isinstance(output, tuple) else (output,)
+    return parts[0], parts[1] if len(parts) > 1 else None
+
+
 def stream_of(output: BlockOutput) -> Tensor:
     """A float32 copy of the stream, [tokens, d]."""
-    delta, *residual = output if isinstance(output, tuple) else (output,)
+    delta, residual = parts_of(output)
     stream = delta.to(torch.float32, copy=True)
-    if residual and residual[0] is not None:
-        stream += residual[0]
+    if residual is not None:
+        stream += residual
     return stream.flatten(0, -2)
 
 
@@ -84,10 +90,9 @@ def _steered_forward(block: Any, *args: Any, **kwargs: Any) -> BlockOutput:
     output = block.unsteered_forward(*args, **kwargs)
     if block.steering_column is None:
         return output
-    delta = output[0] if isinstance(output, tuple) else output
+    delta, residual = parts_of(output)
     if tables.inline:
         lanes = tables.lanes[: delta.shape[-2]]
         return tables.steer(output, block.steering_column, lanes, tables.projections)
-    residual = output[1] if isinstance(output, tuple) and len(output) > 1 else None
     torch.ops.steerline.steer(delta, residual, block.steering_layer, block.steering_column)
     return output

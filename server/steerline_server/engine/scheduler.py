@@ -5,7 +5,7 @@ readouts to the API process.
 """
 
 import time
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -20,6 +20,8 @@ from steerline_server.engine.swap import swapped
 
 _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+BATCH_SHARE = 1 / 8  # of the seats and the KV cache, however heavy interactive traffic is
+ARRIVAL_GAP = 0.005  # seconds; a batch's cells reach the engine closer together than this
 
 
 class SteeringScheduler(Scheduler):
@@ -34,11 +36,13 @@ class SteeringScheduler(Scheduler):
         self._bulk: dict[str, bytes] = {}  # request: its readout, once there is one
         self._sharing: set[str] = set()
         self._rows_saved = 0
+        self._last_cell_arrived = 0.0
 
     def add_request(self, request: Any) -> None:
         if order := read_order(request.sampling_params):
             if order.bulk:
                 self._bulk[request.request_id] = b""
+                self._last_cell_arrived = time.monotonic()
             if order.share:
                 self._sharing.add(request.request_id)
             marks = cache_keys.marks(order, request.num_prompt_tokens, request.request_id)
@@ -49,9 +53,9 @@ class SteeringScheduler(Scheduler):
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if 0 < len(self._bulk) < len(self.requests):
-            self._put_interactive_first()
-        seats = len(self.running) if self._siblings_should_wait() else self.max_num_active_reqs
+        urgent = 0 < len(self._bulk) < len(self.requests) and self._put_interactive_first()
+        hold = not urgent and (self._batch_is_arriving() or self._siblings_should_wait())
+        seats = len(self.running) if hold else self.max_num_active_reqs
         with swapped(self, "max_num_active_reqs", seats):
             return super().schedule(*args, **kwargs)
 
@@ -71,19 +75,44 @@ class SteeringScheduler(Scheduler):
             kv_params, self._rows_saved = {KEY: [readout, self._rows_saved]}, 0
         return kv_params, ec_params
 
-    def _put_interactive_first(self) -> None:
-        """Interactive requests head both queues, and take seats and KV from the newest cells."""
-        self.running.sort(key=self._is_bulk)  # vLLM preempts from the end
-        urgent = [r for r in self.waiting if not self._is_bulk(r) and r.status in _READY]
+    def _put_interactive_first(self) -> bool:
+        """Interactive requests head both queues, and take seats and KV from the newest cells.
+
+        The oldest cells rank with them, so a batch always advances. Returns whether any waits.
+        """
+        oldest = self._oldest_cells()
+
+        def gives_way(request: Any) -> bool:
+            return request.request_id in self._bulk and request.request_id not in oldest
+
+        self.running.sort(key=gives_way)  # vLLM preempts from the end
+        urgent = [r for r in self.waiting if not gives_way(r) and r.status in _READY]
         if not urgent:
-            return
-        while self.running and self._is_bulk(self.running[-1]) and not self._room_for(urgent):
+            return False
+        while self.running and gives_way(self.running[-1]) and not self._room_for(urgent):
             cell = self.running.pop()
             self._preempt_request(cell, time.monotonic(), drop_stale_output=True)
             getattr(self, "prev_step_scheduled_req_ids", set()).discard(cell.request_id)
         self.waiting.remove_requests(urgent)
         for request in reversed(urgent):
             self.waiting.prepend_request(request)
+        return True
+
+    def _oldest_cells(self) -> set[str]:
+        """As many as the batches' share holds, and at least one."""
+        cells = list(islice(self._bulk, int(BATCH_SHARE * self.max_num_active_reqs) or 1))
+        share = BATCH_SHARE * self.kv_cache_config.num_blocks
+        blocks = accumulate(self._blocks_of(self.requests[cell]) for cell in cells)
+        return set(cells[: sum(total <= share for total in blocks) or 1])
+
+    def _batch_is_arriving(self) -> bool:
+        """An idle engine would start on the first cell alone, which then shares nothing."""
+        return (
+            not self.running
+            and time.monotonic() - self._last_cell_arrived < ARRIVAL_GAP
+            and len(self.waiting) < self.max_num_active_reqs
+            and sum(r.num_tokens for r in self.waiting) < self.max_num_scheduled_tokens
+        )
 
     def _siblings_should_wait(self) -> bool:
         """In a full engine seats come free singly, and a sibling let in alone shares nothing."""
@@ -98,15 +127,15 @@ class SteeringScheduler(Scheduler):
         return len(siblings) > 1 and not self._room_for(siblings)
 
     def _room_for(self, requests: list[Any]) -> bool:
-        blocks = sum(request.num_tokens // self.block_size + 1 for request in requests)
-        blocks *= len(self.kv_cache_config.kv_cache_groups)
+        blocks = sum(map(self._blocks_of, requests))
         return (
             len(self.running) + len(requests) <= self.max_num_active_reqs
             and blocks <= self.kv_cache_manager.block_pool.get_num_free_blocks()
         )
 
-    def _is_bulk(self, request: Any) -> bool:
-        return request.request_id in self._bulk
+    def _blocks_of(self, request: Any) -> int:
+        groups = len(self.kv_cache_config.kv_cache_groups)
+        return (request.num_tokens // self.block_size + 1) * groups
 
 
 class AsyncSteeringScheduler(SteeringScheduler, AsyncScheduler):

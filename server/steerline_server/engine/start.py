@@ -23,6 +23,8 @@ DEFAULTS = {
     "max_num_queued_reqs": limits.QUEUED_REQUESTS,
     "shutdown_timeout": 30,
 }
+# glibc would hand each large tensor back to the kernel: page faults were a fifth of a prefill.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) -> None:
@@ -52,6 +54,8 @@ def _fit_a_cpu(args: Namespace) -> None:
     """vLLM would take nearly all the memory, and leave a core idle however few there are."""
     if args.kv_cache_memory_bytes is None:
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "4")
+    for name, value in KEEP_FREED_MEMORY.items():
+        os.environ.setdefault(name, value)
     if (os.cpu_count() or 1) <= 4:
         os.environ.setdefault("VLLM_CPU_NUM_OF_RESERVED_CPU", "0")
 

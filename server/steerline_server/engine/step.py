@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from steerline_server.engine.hook import BlockOutput, Tables, stream_of
+from steerline_server.engine.hook import BlockOutput, Tables, parts_of, stream_of
 from steerline_server.engine.sharing import Stage
 from steerline_server.engine.swap import swapped
 
@@ -78,7 +78,7 @@ class Step:
                 index = before.expand[after.keep] if after else before.expand
                 output = _take(output, index, len(before.keep))
         if layer in self.steered:
-            tokens = (output[0] if isinstance(output, tuple) else output).shape[-2]
+            tokens = parts_of(output)[0].shape[-2]
             lanes = self.tables.lanes[after.keep] if after else self.tables.lanes[:tokens]
             output = self.tables.steer(output, block.steering_column, lanes, self.steered[layer])
         if layer in self.taps:

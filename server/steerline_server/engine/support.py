@@ -26,6 +26,8 @@ def refusals(config: Any) -> list[str]:
     found = [feature for path, feature in _REFUSED.items() if _setting(config, path)]
     if config.parallel_config.prefill_context_parallel_size > 1:
         found.append("prefill context parallelism")
+    if config.scheduler_config.policy != "fcfs":  # it preempts requests that it has just scheduled
+        found.append("--scheduling-policy priority")
     if config.model_config.runner_type != "generate":
         found.append("a model that does not generate")
     if not _drafts_without_a_model(config):

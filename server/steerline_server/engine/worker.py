@@ -133,7 +133,7 @@ class SteeringWorker(Worker):
         """What sharing must save to beat the usual path: a share of the step, and rows."""
         if self._always_python or current_platform.is_cpu():
             return 0.05, 16
-        return 0.25, 256  # fused kernels are lost, and on a small step a CUDA graph too
+        return 0.25, 512  # fused kernels are lost, and on a small step a CUDA graph too
 
     def _on_batch(self, ids: Sequence[str], starts: np.ndarray, counts: np.ndarray) -> None:
         spans = [*map(Span, map(self._tracked.get, ids), starts.tolist(), counts.tolist())]
