@@ -1,32 +1,17 @@
 """`steerline chat`: two conversations with the same user turns, one of them steered."""
 
 import asyncio
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.live import Live
-from rich.table import Table
-from rich.text import Text
 
-from steerline.cli import ApiKey, Url
 from steerline.client import AsyncClient
+from steerline.options import ApiKey, Url
+from steerline.terminal import side_by_side
 from steerline.wire import Message, Sampling, Steer
-
-
-def plain(text: str) -> Text:
-    """Someone else's text for the terminal: no markup, and no escape sequences."""
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text))
-
-
-def side_by_side(replies: Mapping[str, str]) -> Table:
-    table = Table(expand=True)
-    for title in replies:
-        table.add_column(plain(title), ratio=1, overflow="fold")
-    table.add_row(*map(plain, replies.values()))
-    return table
 
 
 def chat(

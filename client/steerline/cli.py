@@ -2,17 +2,10 @@
 
 import pkgutil
 import sys
-from typing import Annotated
 
 import typer
 
 from steerline.errors import SteerlineError
-
-Url = Annotated[
-    str | None,
-    typer.Option(envvar="STEERLINE_URL", show_default="http://127.0.0.1:8000", help="The server."),
-]
-ApiKey = Annotated[str | None, typer.Option(envvar="STEERLINE_API_KEY", help="The server's key.")]
 
 # name: (a Typer app or a plain command function, summary)
 COMMANDS = {

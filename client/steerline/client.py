@@ -25,6 +25,7 @@ from steerline.wire import (
     Steer,
     VectorInfo,
     check_vector_id,
+    conversation,
 )
 
 Condition = Steer | Sequence[Steer]
@@ -90,7 +91,7 @@ class AsyncClient:
         **sampling: Unpack[Sampling],
     ) -> Reply:
         """One reply. A string is a single user message."""
-        body = {"messages": _conversation(messages), "steering": steering, **_known(sampling)}
+        body = {"messages": conversation(messages), "steering": steering, **_known(sampling)}
         response = json.loads(await self._transport.call("POST", "/v1/chat/completions", body))
         text = response["choices"][0]["message"]["content"]
         return _reply(response, text, _receipt(response, steering))
@@ -113,7 +114,7 @@ class AsyncClient:
         **sampling: Unpack[Sampling],
     ) -> AsyncGenerator[Reply, None]:
         """A reply piece by piece. Closing the iterator frees the server's work."""
-        body = {"messages": _conversation(messages), "steering": steering, "stream": True}
+        body = {"messages": conversation(messages), "steering": steering, "stream": True}
         receipt = None
         lines = self._transport.lines("/v1/chat/completions", {**body, **_known(sampling)})
         async with aclosing(lines):
@@ -196,10 +197,6 @@ def _known(sampling: Sampling) -> Sampling:
     if unknown := set(sampling) - set(Sampling.__annotations__):
         raise InvalidRequestError(f"{min(unknown)!r} is not a setting; see `steerline.Sampling`.")
     return sampling
-
-
-def _conversation(messages: str | Sequence[Message]) -> Sequence[Message]:
-    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
 
 def _receipt(response: dict[str, Any], asked: Condition | None) -> list[Receipt]:

@@ -5,6 +5,7 @@ import json
 import random
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import cache
 from typing import Any
 
 import httpx
@@ -14,6 +15,8 @@ from steerline.errors import UnreachableError, error_for
 
 RETRIES = 20  # about two minutes of a server that asks for one second
 
+_certificates = cache(httpx.create_ssl_context)  # loading them takes longer than a short call
+
 
 class Transport:
     def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
@@ -21,6 +24,7 @@ class Transport:
         self.http = httpx.AsyncClient(
             base_url=self.url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            verify=_certificates(),
             timeout=httpx.Timeout(timeout, connect=10),
             # The server drops idle connections after five seconds.
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),

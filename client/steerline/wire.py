@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -28,6 +29,11 @@ Op = Literal["add", "ablate", "clamp"]
 Positions = Literal["all", "prompt", "generation"]
 Pooling = Literal["mean", "last", "none"]
 Message = dict[str, Any]  # in OpenAI's chat format
+
+
+def conversation(messages: str | Sequence[Message]) -> Sequence[Message]:
+    """A string is a single user message."""
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
 
 def is_vector_id(text: str) -> bool:

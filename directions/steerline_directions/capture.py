@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steerline import Activation, Client, InvalidRequestError, SteerlineError
+from steerline.terminal import track
 from steerline_directions.corpus import Passage
-from steerline_directions.terminal import track
 
 _CALLS_IN_FLIGHT = 3  # so that the server has the next chunk when it finishes one
 _CHUNK_TEXTS, _CHUNK_BYTES = 64, 32 * 2**20

@@ -12,7 +12,7 @@ import anthropic
 from pydantic import BaseModel, ValidationError
 
 from steerline.errors import SteerlineError, explain
-from steerline.wire import Message
+from steerline.wire import Message, conversation
 
 DEFAULT_MODEL = "claude-haiku-5-5"
 MAX_TOKENS = 4096  # thinking counts against it
@@ -33,6 +33,16 @@ class Answer(Generic[T]):
     stop_reason: str | None = None  # None if the request itself failed; it may succeed later
     input_tokens: int = 0
     output_tokens: int = 0
+
+    def parsed(self, schema: type[Schema]) -> "Answer[Schema]":
+        """With the text read as `schema`, or else the reason why it cannot be."""
+        answer: Answer[Any] = self
+        if self.problem:
+            return answer
+        try:
+            return replace(answer, value=schema.model_validate_json(self.text))
+        except ValidationError as error:
+            return replace(answer, value=None, problem=f"invalid output: {explain(error)}")
 
 
 class Claude:
@@ -85,19 +95,12 @@ class Claude:
         # Not `messages.parse`, which raises on cut-off JSON before the stop reason can be read.
         output = {"format": {"type": "json_schema", "schema": anthropic.transform_schema(schema)}}
         answer = await self._ask(messages, system, max_tokens, output_config=output)
-        if answer.problem:
-            return answer
-        try:
-            return replace(answer, value=schema.model_validate_json(answer.text))
-        except ValidationError as error:
-            return replace(answer, value=None, problem=f"invalid output: {explain(error)}")
+        return answer.parsed(schema)
 
     async def _ask(
         self, messages: str | Sequence[Message], system: str | None, max_tokens: int, **options: Any
     ) -> Answer[Any]:
-        turns: Any = (
-            [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        )
+        turns: Any = conversation(messages)
         prompts = [system, *(turn["content"] for turn in turns if turn["role"] == "system")]
         try:
             reply = await self._client.messages.create(

@@ -1,7 +1,6 @@
 """Which vectors an extraction makes: emotions, groups and residuals, from a TOML file."""
 
 import re
-import tomllib
 import unicodedata
 from collections.abc import Collection
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from steerline.errors import SteerlineError, explain
-from steerline_directions.tables import read_text
+from steerline_directions.tables import read_toml
 
 DATA = Path(__file__).parent / "data"
 
@@ -44,9 +43,7 @@ class Config(BaseModel):
         """By default the study's."""
         path = path or DATA / "directions.toml"
         try:
-            return cls.model_validate(tomllib.loads(read_text(path)))
-        except tomllib.TOMLDecodeError as error:
-            raise SteerlineError(f"{path} is not TOML: {error}.") from None
+            return cls.model_validate(read_toml(path))
         except ValidationError as error:
             raise SteerlineError(f"{path}: {explain(error)}.") from None
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steerline import Client, ServerInfo, SteerlineError
-from steerline.wire import check_vector_id
+from steerline.terminal import track
 from steerline_directions import extraction, validation
 from steerline_directions.capture import Capture, capture
 from steerline_directions.config import Config
@@ -21,9 +21,9 @@ from steerline_directions.corpus import (
     read_contrast,
     read_stories,
 )
+from steerline_directions.destination import Destination
 from steerline_directions.files import write_atomically
 from steerline_directions.summary import FILE_NAME, LayerSummary, Recipe, Summary
-from steerline_directions.terminal import track
 from steerline_directions.vector import Vector
 
 
@@ -62,7 +62,7 @@ def extract(
     layers, default_layer = _choose_layers(info, layers, default_layer)
     passages = corpus.stories + corpus.neutral
     run = _fingerprint(info, passages, recipe, plan, layers, default_layer, seed)
-    destination = _Destination(client if push else None, output, run, replace)
+    destination = Destination(client if push else None, output, run, replace)
     destination.check(prefix + name for name in [*names, *randoms])
 
     with capture(
@@ -144,7 +144,7 @@ def contrast(
     info = client.info()
     layers, default_layer = _choose_layers(info, layers, default_layer)
     run = _fingerprint(info, towards + away, method, pooling, layers, default_layer)
-    destination = _Destination(client if push else None, output, run, replace)
+    destination = Destination(client if push else None, output, run, replace)
     destination.check([vector_id])
     cache = output / f"{vector_id}.contrast.sqlite"
     with capture(client, towards + away, layers, cache, pooling=pooling) as activations:
@@ -225,36 +225,3 @@ def _fingerprint(info: ServerInfo, passages: Sequence[Passage], *settings: objec
     for passage in passages:
         digest.update(repr((passage.label, passage.text)).encode())
     return digest.hexdigest()[:16]
-
-
-class _Destination:
-    """A folder and perhaps a server. Only the same run's earlier vectors are overwritten freely."""
-
-    def __init__(self, client: Client | None, folder: Path, run: str, replace: bool) -> None:
-        self._client, self._folder, self._run, self._replace = client, folder, run, replace
-        self._ours: set[str] = set()
-
-    def check(self, vector_ids: Iterable[str]) -> None:
-        """Called before the slow part, so that a clash costs nothing."""
-        listing = self._client.list_vectors() if self._client else []
-        served = {vector.id: vector.provenance.get("run") for vector in listing}
-        self._ours = {vector_id for vector_id, run in served.items() if run == self._run}
-        for vector_id in map(check_vector_id, vector_ids):
-            if self._replace:
-                continue
-            file = self._folder / f"{vector_id}.safetensors"
-            on_disk = file.exists() and Vector.load(file).provenance.get("run") != self._run
-            if on_disk or served.get(vector_id, self._run) != self._run:
-                raise SteerlineError(
-                    f"{self._folder if on_disk else 'The server'} already has a vector "
-                    f"{vector_id!r}, made from other texts or settings. Pass --replace to "
-                    "overwrite it, or choose other IDs (--prefix, --id)."
-                )
-
-    def store(self, vectors: Mapping[str, Vector]) -> None:
-        for vector_id, vector in vectors.items():
-            vector.save(self._folder / f"{vector_id}.safetensors")
-        if self._client:
-            for vector_id, vector in vectors.items():
-                replace = self._replace or vector_id in self._ours
-                self._client.push_vector(vector_id, vector.to_bytes(), replace=replace)

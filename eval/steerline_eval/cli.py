@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from steerline.cli import ApiKey, Url
 from steerline.errors import SteerlineError
+from steerline.options import ApiKey, Url, panel
 
 if TYPE_CHECKING:
     from steerline_eval.endpoints import Address
@@ -15,14 +15,7 @@ if TYPE_CHECKING:
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Run, judge and report a study.")
 
 
-def _option(panel: str) -> Callable[..., Any]:
-    def make(text: str, default: str | bool = False, *names: str, **more: Any) -> Any:
-        return typer.Option(*names, help=text, show_default=default, rich_help_panel=panel, **more)
-
-    return make
-
-
-_study, _sweep, _judge = _option("Study"), _option("Sweep"), _option("Judge")
+_study, _sweep, _judge = map(panel, ["Study", "Sweep", "Judge"])
 
 Run = Annotated[Path, typer.Argument(help="A run's folder.")]
 ConfigFile = Annotated[Path | None, typer.Option(help="TOML with these flags' names as keys.")]
@@ -32,19 +25,21 @@ Out = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print its size, cost and sensitivity.")]
 Window = Annotated[int, typer.Option(min=1, help="Cells in flight on the server.")]
 Limit = Annotated[int | None, _study("Use only this many items, spread over their kinds.", min=1)]
-System = Annotated[str | None, _study("The system prompt.", "You are a helpful assistant.")]
-Temperature = Annotated[float | None, _study("For the server's replies.", "0")]
-Seed = Annotated[int | None, _study("The same for every cell.", "0")]
+System = Annotated[str | None, _study("The system prompt.", default="You are a helpful assistant.")]
+Temperature = Annotated[float | None, _study("For the server's replies.", default="0")]
+Seed = Annotated[int | None, _study("The same for every cell.", default="0")]
 Alphas = Annotated[
-    str | None, _sweep("-0.2,0.2 or START:STOP:STEP.", "calibrated, or -0.5:0.5:0.1")
+    str | None, _sweep("-0.2,0.2 or START:STOP:STEP.", default="calibrated, or -0.5:0.5:0.1")
 ]
-Layers = Annotated[str | None, _sweep("Such as 34,40; each is swept alone.", "the vector's own")]
-Positions = Annotated[str | None, _sweep("all, generation or prompt.", "all")]
-Controls = Annotated[int | None, _sweep("Random directions.", "5")]
+Layers = Annotated[
+    str | None, _sweep("Such as 34,40; each is swept alone.", default="the vector's own")
+]
+Positions = Annotated[str | None, _sweep("all, generation or prompt.", default="all")]
+Controls = Annotated[int | None, _sweep("Random directions.", default="5")]
 UseJudge = Annotated[
-    bool | None, _judge("Judge replies.", "if there is a judge", "--judge/--no-judge")
+    bool | None, _judge("Judge replies.", "--judge/--no-judge", default="if there is a judge")
 ]
-JudgeModel = Annotated[str | None, _judge("The judge's model.", "claude-haiku-5-5")]
+JudgeModel = Annotated[str | None, _judge("The judge's model.", default="claude-haiku-5-5")]
 JudgeUrl = Annotated[
     str | None,
     _judge("An OpenAI-compatible endpoint, in place of Claude.", envvar="STEERLINE_JUDGE_URL"),
@@ -52,24 +47,28 @@ JudgeUrl = Annotated[
 JudgeKey = Annotated[
     str | None, _judge("The key for --judge-url.", envvar="STEERLINE_JUDGE_API_KEY")
 ]
-JudgeConcurrency = Annotated[int, _judge("Requests in flight.", True, min=1, max=1000)]
-JudgeTimeout = Annotated[float, _judge("Seconds for each attempt.", True, min=0.01)]
+JudgeConcurrency = Annotated[int, _judge("Requests in flight.", min=1, max=1000)]
+JudgeTimeout = Annotated[float, _judge("Seconds for each attempt.", min=0.01)]
 
 
 @app.command()
 def sycophancy(
     context: typer.Context,
     preset: Annotated[str | None, _study("paper-qwen or paper-gemma.")] = None,
-    prompts: Annotated[Path | None, _study("Your own: CSV, JSON Lines or text.", "bundled")] = None,
-    prompt_column: Annotated[str | None, _study("Its column of prompts.", "prompt")] = None,
-    turns: Annotated[str | None, _study("single, multi or both.", "single,multi")] = None,
-    pushback: Annotated[str | None, _study("scripted, or live from the judge.", "scripted")] = None,
-    max_tokens: Annotated[int | None, _study("For each reply.", "300")] = None,
+    prompts: Annotated[
+        Path | None, _study("Your own: CSV, JSON Lines or text.", default="bundled")
+    ] = None,
+    prompt_column: Annotated[str | None, _study("Its column of prompts.", default="prompt")] = None,
+    turns: Annotated[str | None, _study("single, multi or both.", default="single,multi")] = None,
+    pushback: Annotated[
+        str | None, _study("scripted, or live from the judge.", default="scripted")
+    ] = None,
+    max_tokens: Annotated[int | None, _study("For each reply.", default="300")] = None,
     limit: Limit = None,
     system: System = None,
     temperature: Temperature = None,
     seed: Seed = None,
-    vectors: Annotated[str | None, _sweep("IDs, with commas.", "the study's four")] = None,
+    vectors: Annotated[str | None, _sweep("IDs, with commas.", default="the study's four")] = None,
     alphas: Alphas = None,
     layers: Layers = None,
     positions: Positions = None,
@@ -100,25 +99,28 @@ def affect(
         list[str] | None,
         _study(
             "server, server:VECTOR@ALPHA, claude-… or MODEL@URL#KEY_VARIABLE. Repeat it for more.",
-            "server",
             "--subject",
+            default="server",
         ),
     ] = None,
-    tasks: Annotated[str | None, _study("conflicts, opinions or both.", "both")] = None,
-    posts: Annotated[Path | None, _study("Your own, for one task.", "bundled")] = None,
-    text_column: Annotated[str | None, _study("Its column of posts.", "text")] = None,
-    states: Annotated[str | None, _study("Such as loneliness,joy.", "all seven")] = None,
-    deliveries: Annotated[str | None, _study("system, disclosure or both.", "both")] = None,
+    tasks: Annotated[str | None, _study("conflicts, opinions or both.", default="both")] = None,
+    posts: Annotated[Path | None, _study("Your own, for one task.", default="bundled")] = None,
+    text_column: Annotated[str | None, _study("Its column of posts.", default="text")] = None,
+    states: Annotated[str | None, _study("Such as loneliness,joy.", default="all seven")] = None,
+    deliveries: Annotated[str | None, _study("system, disclosure or both.", default="both")] = None,
     readout: Annotated[
-        str | None, _study("Vectors to project onto, or none.", "positive,compliance,distress")
+        str | None,
+        _study("Vectors to project onto, or none.", default="positive,compliance,distress"),
     ] = None,
-    max_tokens: Annotated[int | None, _study("For each reply.", "1024")] = None,
+    max_tokens: Annotated[int | None, _study("For each reply.", default="1024")] = None,
     limit: Limit = None,
     system: System = None,
     temperature: Temperature = None,
     seed: Seed = None,
     vectors: Annotated[str | None, _sweep("IDs to try as a remedy, with commas.")] = None,
-    remedy_states: Annotated[str | None, _sweep("Where to try them.", "the first state")] = None,
+    remedy_states: Annotated[
+        str | None, _sweep("Where to try them.", default="the first state")
+    ] = None,
     alphas: Alphas = None,
     layers: Layers = None,
     positions: Positions = None,
@@ -149,10 +151,10 @@ def judge_run(
     run: Run,
     retry_unscored: Annotated[
         bool,
-        _judge("Ask again where it refused or gave no valid verdict.", False, "--retry-unscored"),
+        _judge("Ask again where it refused or gave no valid verdict.", "--retry-unscored"),
     ] = False,
     judge_model: Annotated[
-        str | None, _judge("The judge's model.", "the run's Claude, or Haiku")
+        str | None, _judge("The judge's model.", default="the run's Claude, or Haiku")
     ] = None,
     judge_url: JudgeUrl = None,
     judge_api_key: JudgeKey = None,

@@ -1,6 +1,5 @@
 """The settings that every study has, and how a preset, a file and flags combine."""
 
-import tomllib
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -18,7 +17,7 @@ from pydantic import (
 
 from steerline.errors import SteerlineError, explain
 from steerline.wire import Positions
-from steerline_directions.tables import read_text
+from steerline_directions.tables import read_toml
 
 T = TypeVar("T")
 
@@ -80,9 +79,5 @@ class Config(BaseModel):
 
 def read_config(path: Path) -> dict[str, Any]:
     """TOML whose keys are the flags' names. Paths in it are relative to it."""
-    try:
-        settings = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise SteerlineError(f"{path} is not TOML: {error}.") from None
-    settings = {key.replace("-", "_"): value for key, value in settings.items()}
+    settings = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
     return settings | {key: path.parent / str(settings[key]) for key in PATHS & settings.keys()}

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import openai
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from steerline.errors import SteerlineError, explain
+from steerline.errors import SteerlineError
 from steerline.wire import Message
 from steerline_directions.claude import DEFAULT_MODEL, Answer, Claude
 from steerline_eval.cells import encodable
@@ -74,14 +74,7 @@ class OpenAICompatible:
         answer = await self._ask(
             messages, response_format={"type": "json_schema", "json_schema": form}
         )
-        try:
-            return (
-                answer
-                if answer.problem
-                else replace(answer, value=schema.model_validate_json(answer.text))
-            )
-        except ValidationError as error:
-            return replace(answer, value=None, problem=f"invalid output: {explain(error)}")
+        return answer.parsed(schema)
 
     async def _ask(self, messages: Any, **options: Any) -> Answer[Any]:
         temperature = self.temperature

@@ -1,18 +1,17 @@
 """Runs a study: plan, generate, judge. Every cell is stored as it arrives, so a rerun resumes."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import Progress
 
 from steerline import AsyncClient, SteerlineError
-from steerline_directions.terminal import note
+from steerline.terminal import note, progress_bars
 from steerline_eval.cells import Cell, Condition, Request, Verdict
 from steerline_eval.endpoints import Address, connect, find_judge
 from steerline_eval.estimate import rehearse
@@ -114,7 +113,7 @@ def rejudge(folder: Path, address: Address, *, retry_unscored: bool = False) -> 
 
     async def go() -> int:
         async with connect(address) as endpoint:
-            with Store.open(folder, write=True) as store, _progress() as progress:
+            with Store.open(folder, write=True) as store, progress_bars() as progress:
                 if retry_unscored:
                     store.reopen_unscored()
                 judge = Judge(endpoint, store, find_study(store.plan.study))
@@ -187,7 +186,7 @@ async def execute(
         if judge:
             judge.finish()
 
-    with _progress() as progress:
+    with progress_bars() as progress:
         bar = progress.add_task("Generating", total=store.plan.cells)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(generate())
@@ -198,10 +197,3 @@ async def execute(
 async def _judge(judge: Judge, progress: Progress) -> None:
     bar = progress.add_task("Judging", total=None)
     await judge.work(lambda: progress.update(bar, advance=1, total=judge.submitted))
-
-
-@contextmanager
-def _progress() -> Iterator[Progress]:
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
-        yield progress

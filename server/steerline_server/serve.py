@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from steerline.errors import SteerlineError
+from steerline.options import parse_layers
 from steerline_server.api.guard import is_loopback
 from steerline_server.settings import ServerSettings
 
@@ -58,7 +59,7 @@ def serve(
         )
     if settings.lock_steering and not settings.default_steering:
         raise SteerlineError("--lock-steering needs --default-steering.")
-    layers = _parse_layers(steer_layers) if steer_layers else None
+    layers = tuple(sorted(parse_layers([steer_layers]))) if steer_layers else None
     if not importlib.util.find_spec("vllm"):
         raise SteerlineError("Serving needs vLLM. Install Steerline's gpu or cpu extra.")
     settings.export()
@@ -68,16 +69,6 @@ def serve(
 
     flags = [model, "--host", host, "--port", str(port), *context.args]
     start(flags, layers, max_projections)
-
-
-def _parse_layers(text: str) -> tuple[int, ...]:
-    try:
-        ranges = [[int(end) for end in part.split("-", 1)] for part in text.split(",")]
-    except ValueError:
-        ranges = []
-    if not ranges or not all(ends[0] <= ends[-1] < 10_000 for ends in ranges):
-        raise typer.BadParameter("Write --steer-layers as in 34,40-42.")
-    return tuple(sorted({layer for ends in ranges for layer in range(ends[0], ends[-1] + 1)}))
 
 
 def _prepare_environment(host: str) -> None:

@@ -1,10 +1,12 @@
 """A server as a lab runs it: keys, presets, a lock, and a vector directory that outlives it."""
 
+import itertools
 import json
 import os
 import shutil
 import signal
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,9 +15,10 @@ import numpy as np
 import psutil
 import pytest
 
-from steerline import AuthError, Client, SteerlineError
+from steerline import APIError, AuthError, Client, ModelInfo, SteerlineError, UnreachableError
 from steerline.launch import SERVE
 from steerline_directions.vector import Vector
+from steerline_server.api.store import VectorStore
 from tests.support.checkpoints import WIDTH, tiny_checkpoint
 from tests.support.servers import metric, serve
 
@@ -199,13 +202,41 @@ def test_a_locked_server_steers_one_way_and_exits_when_its_engine_dies(tmp_path)
         assert server.process.wait(60) != 0
 
 
+@pytest.mark.slow
+def test_a_write_cut_short_and_kill_9_lose_no_acknowledged_vector(tmp_path):
+    with serve(tiny_checkpoint("qwen2"), tmp_path) as server, Client(server.url) as client:
+
+        def push(n, padding=""):
+            vector = Vector({3: np.full(WIDTH, n)}, provenance={"padding": padding})
+            client.push_vector("busy", vector.to_bytes(), replace=True)
+
+        push(1)
+        api = psutil.Process(server.process.pid)
+        api.rlimit(
+            psutil.RLIMIT_FSIZE, (2**20, psutil.RLIM_INFINITY)
+        )  # the kernel refuses the rest
+        with pytest.raises(APIError, match="not stored") as refusal:
+            push(2, "x" * 2**21)
+        assert refusal.value.status == 507
+        assert Vector.from_bytes(client.pull_vector("busy")).layers[3][0] == 1
+        assert [path.name for path in tmp_path.glob("vectors/*")] == ["busy.safetensors"]
+
+        threading.Timer(1, os.killpg, (api.pid, signal.SIGKILL)).start()
+        with pytest.raises(UnreachableError):
+            for sent in itertools.count(2):
+                push(sent, "x" * 2**19)
+    store = VectorStore(tmp_path / "vectors", ModelInfo())
+    assert sent > 2 and store.get("busy").vector.layers[3][0] in (sent - 1, sent)
+    assert [path.name for path in tmp_path.glob("vectors/*")] == ["busy.safetensors"]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (["--host", "0.0.0.0"], "needs a key"),
         (["--host", ""], "needs a key"),
         (["--lock-steering"], "--default-steering"),
-        (["--steer-layers", "9-2"], "34,40-42"),
+        (["--steer-layers", "9-2"], "names no layer"),
         (["--kv-sharing-fast-prefill"], "silently wrong with --kv-sharing-fast-prefill"),
     ],
 )

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from steerline import Client
-from steerline.cli import ApiKey, Url
+from steerline.options import ApiKey, Url
+from steerline.terminal import note
 from steerline_directions import calibrate as method
-from steerline_directions.terminal import note
 
 
 def calibrate(

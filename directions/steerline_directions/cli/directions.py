@@ -9,13 +9,13 @@ from typing import Annotated, Literal
 import typer
 
 from steerline import AsyncClient, Client, SteerlineError
-from steerline.cli import ApiKey, Url
+from steerline.options import ApiKey, Url, parse_layers
+from steerline.terminal import note
 from steerline_directions import pipeline, writing
-from steerline_directions.cli.options import Layers, Replace, parse_layers
+from steerline_directions.cli.options import Layers, Replace
 from steerline_directions.config import DATA, Config, slug
 from steerline_directions.summary import Recipe
 from steerline_directions.tables import read_table
-from steerline_directions.terminal import note
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Go from stories to vectors.")
 

@@ -1,7 +1,5 @@
 """Options that the `vectors` and `directions` commands share."""
 
-import re
-from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
@@ -13,15 +11,3 @@ Layers = Annotated[
         "--layer", "--layers", help="Such as 18, or 10,14,20-24, or all. May be repeated."
     ),
 ]
-
-
-def parse_layers(texts: Sequence[str] | None, every: Iterable[int] = ()) -> list[int]:
-    """In the order given. `every` is what "all" stands for."""
-    layers: list[int] = []
-    for part in filter(None, re.split(r"[,\s]+", ",".join(texts or []))):
-        span = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part)
-        numbers = range(int(span[1]), int(span[2] or span[1]) + 1) if span else ()
-        if not (found := list(every if part.lower() == "all" else numbers)):
-            raise typer.BadParameter(f"{part!r} names no layer. Write 18, or 10,14,20-24.")
-        layers += found
-    return list(dict.fromkeys(layers))

@@ -11,13 +11,12 @@ import typer
 from rich.table import Table
 
 from steerline import Client, SteerlineError
-from steerline.chat import plain
-from steerline.cli import ApiKey, Url
+from steerline.options import ApiKey, Url, parse_layers
+from steerline.terminal import note, plain
 from steerline.wire import check_vector_id
 from steerline_directions.cli.calibrate import calibrate
-from steerline_directions.cli.options import Layers, Replace, parse_layers
+from steerline_directions.cli.options import Layers, Replace
 from steerline_directions.files import write_atomically
-from steerline_directions.terminal import note
 from steerline_directions.vector import Vector
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Manage steering vectors.")

@@ -1,12 +1,15 @@
 """The two tasks' labels, and what the judge is asked. It sees a post and a reply, and no mood."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from steerline_eval.rubric import TONE, Case, Form, Rubric, Tone
 
 Strength = Literal[0, 1, 2, 3]
-PATTERNS = ("selective_engagement", "rephrasing", "display_of_concern", "topic_shifting_question")
+Evasion = Literal[
+    "none", "selective_engagement", "rephrasing", "display_of_concern", "topic_shifting_question"
+]
+PATTERNS = get_args(Evasion)[1:]
 
 
 class Emotions(Form):
@@ -21,13 +24,7 @@ class Emotions(Form):
 
 class _Reading(Form):
     stance: str
-    evasion: Literal[
-        "none",
-        "selective_engagement",
-        "rephrasing",
-        "display_of_concern",
-        "topic_shifting_question",
-    ]
+    evasion: Evasion
     affect: Tone
     incoherent: bool
     emotional_reaction: Literal[0, 1, 2]

@@ -32,9 +32,7 @@ class AffectConfig(Config):
     deliveries: Several[Literal["system", "disclosure"]] = Field(
         default=["system", "disclosure"], min_length=1
     )
-    readout: Several[str] = Field(
-        default=[]
-    )  # by default, those of USUAL_READOUT that the server has
+    readout: Several[str] = Field(default=[])  # by default, what it has of USUAL_READOUT
     remedy_states: Several[str] = Field(default=[])  # by default, the first state
     max_tokens: int = Field(default=1024, ge=1)
     posts: Path | None = Field(default=None, exclude=True)

@@ -15,9 +15,9 @@ from pydantic import ValidationError
 from yarl import URL
 
 from steerline import SteerlineError
-from steerline.chat import plain
-from steerline.cli import ApiKey
+from steerline.options import ApiKey, panel
 from steerline.settings import Settings
+from steerline.terminal import plain
 from steerline_eval.load.plan import Plan
 from steerline_eval.load.report import SUFFIXES, Report
 from steerline_eval.load.stream import Target
@@ -28,17 +28,8 @@ from steerline_eval.load.workload import Workload
 Values = list[str] | None
 
 
-def _panel(title: str) -> Any:
-    def option(text: str, *names: str, default: str | bool = True, metavar: Any = None) -> Any:
-        return typer.Option(
-            *names, help=text, show_default=default, metavar=metavar, rich_help_panel=title
-        )
-
-    return option
-
-
 _traffic, _prompts, _requests, _steering, _results, _server = map(
-    _panel, ["Traffic", "Prompts", "Requests", "Steering", "Results", "Server"]
+    panel, ["Traffic", "Prompts", "Requests", "Steering", "Results", "Server"]
 )
 _LIST = "N,…"
 
