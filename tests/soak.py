@@ -207,14 +207,13 @@ async def _run(server, seconds):
             load.append(await asyncio.to_thread(_in_engine, server))
             await asyncio.sleep(1)
 
-        async def repeat(one_round, rests=False):
-            while (left := end - time.monotonic()) > 0:
-                await (asyncio.sleep(0.1) if rests and left % 20 < 5 else one_round())
+        async def repeat(one_round):
+            while time.monotonic() < end:
+                await one_round()
 
-        # Batches give way to interactive callers, so those rest for 5 seconds in every 20.
         interactive = [soak.steered, soak.generate, soak.chat] * 9
         steady = [soak.sweep] * 3 + [soak.capture, soak.canary, soak.misbehave, soak.churn, watch]
-        await asyncio.gather(*(repeat(one, True) for one in interactive), *map(repeat, steady))
+        await asyncio.gather(*map(repeat, interactive + steady))
 
         # A worker hears that a request has ended with its next step, so give it one.
         with suppress(TimeoutError):

@@ -1,5 +1,7 @@
 import json
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -112,6 +114,27 @@ def test_a_sweep_that_fills_the_engine_gives_way_to_a_chat(http, tiny):
         assert reply.json()["steering"]
         assert metric(tiny, "vllm:request_success") == finished + 1  # before any cell
     wait_until(lambda: not http.get("/v1/slots").json()["requests"])
+
+
+def test_a_batch_advances_while_chats_fill_the_engine(http, tiny):
+    """Three callers each want every seat, until the batch is done or they have had eight turns."""
+    chats = {"prompt": [[5]] * 256, **ENDLESS, "max_tokens": 8}
+    done = threading.Event()
+
+    def keep_chatting():
+        for _ in range(8):
+            http.post("/v1/completions", json=chats).raise_for_status()
+            if done.is_set():
+                return True
+        return False
+
+    with ThreadPoolExecutor() as pool:
+        callers = [pool.submit(keep_chatting) for _ in range(3)]
+        wait_until(lambda: metric(tiny, "vllm:num_requests_waiting") >= 256)
+        cells = batch(http, [{"prompt": "Hi"}] * 8, max_tokens=24, ignore_eos=True).json()
+        done.set()
+    assert all(caller.result() for caller in callers)
+    assert [len(cell["token_ids"]) for cell in cells["results"]] == [24] * 8
 
 
 def test_siblings_wait_for_each_other_in_a_full_engine(http, tiny):

@@ -162,6 +162,39 @@ def test_the_scheduler_follows_vllms_choice_of_asynchrony(asynchronous):
     assert isinstance(scheduler, AsyncScheduler) == asynchronous
 
 
+@pytest.mark.parametrize(
+    ("blocks", "tokens", "cells"), [(10_000, 20, 8), (64, 20, 4), (64, 2000, 1)]
+)
+def test_batches_keep_an_eighth_of_the_seats_and_cache_and_at_least_one_cell(blocks, tokens, cells):
+    scheduler = object.__new__(SteeringScheduler)
+    scheduler.requests = {str(n): Config(num_tokens=tokens) for n in range(100)}
+    scheduler._bulk = dict.fromkeys(scheduler.requests)
+    scheduler.max_num_active_reqs, scheduler.block_size = 64, 16
+    scheduler.kv_cache_config = Config(num_blocks=blocks, kv_cache_groups=[None])
+    assert scheduler._oldest_cells() == set(map(str, range(cells)))
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "tokens", "silence", "waits"),
+    [
+        (0, 1, 10, 0, True),
+        (0, 1, 10, 1, False),
+        (1, 1, 10, 0, False),
+        (0, 4, 10, 0, False),
+        (0, 2, 50, 0, False),
+    ],
+)
+def test_only_an_idle_engine_with_room_waits_for_arriving_cells(
+    monkeypatch, running, waiting, tokens, silence, waits
+):
+    scheduler = object.__new__(SteeringScheduler)
+    scheduler.running, scheduler.waiting = [None] * running, [Config(num_tokens=tokens)] * waiting
+    scheduler.max_num_active_reqs, scheduler.max_num_scheduled_tokens = 4, 100
+    scheduler._last_cell_arrived = 0
+    monkeypatch.setattr("time.monotonic", lambda: silence)
+    assert scheduler._batch_is_arriving() == waits
+
+
 def test_an_uncompiled_step_gets_no_cuda_graph():
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
@@ -187,6 +220,7 @@ def test_an_order_cannot_be_forged_in_json():
         ("parallel_config", {"use_ubatching": True}, "microbatching"),
         ("parallel_config", {"prefill_context_parallel_size": 2}, "context parallelism"),
         ("parallel_config", {"use_sequence_parallel_moe": True}, "sequence parallelism"),
+        ("scheduler_config", {"policy": "priority"}, "--scheduling-policy priority"),
         ("kv_transfer_config", {"kv_connector": "Any"}, "KV connector"),
         ("speculative_config", {"method": "eagle3"}, "eagle3"),
         ("speculative_config", {"enable_adaptive_verification": True}, "adaptive"),
@@ -196,6 +230,7 @@ def test_what_moves_rows_or_ignores_our_keys_is_refused(section, setting, named)
     config = Config(
         parallel_config=Config(prefill_context_parallel_size=1),
         model_config=Config(runner_type="generate"),
+        scheduler_config=Config(policy="fcfs"),
     )
     assert support.refusals(config) == []
     setattr(config, section, Config(**vars(getattr(config, section, Config())) | setting))
