@@ -1,4 +1,4 @@
-"""`make gpu-check`: our hook and trunk on a card, with only PyTorch and Transformers.
+"""`make gpu-check`: our hook, trunk and capture on a card, with only PyTorch and Transformers.
 
 Random weights of Qwen2.5-32B's shape. Parity runs in float32 on four blocks; timing runs in
 bfloat16 on as many as asked for. The decode step has no KV cache to read, so the hook's share of
@@ -19,7 +19,8 @@ import torch
 import transformers
 
 from steerline_server.engine import hook, sharing
-from steerline_server.engine.order import Edit, Layout, Order, Phase, Projection, Share
+from steerline_server.engine.order import Capture, Edit, Layout, Order, Phase, Projection, Share
+from steerline_server.engine.readout import Readouts
 from steerline_server.engine.routing import Router, Span, Tracked, steered_layers
 from steerline_server.engine.step import Step
 from steerline_server.engine.swap import swapped
@@ -126,6 +127,15 @@ class Rig:
     def shared(self, inputs, spans):
         return self.uncompiled(inputs, spans, sharing.plan(spans, range(len(self.blocks))))
 
+    def captured(self, inputs, prompts, capture):
+        """[prompts, numbers], through the taps, stopping after the deepest layer."""
+        order, readouts = Order(capture=capture), Readouts(self.put)
+        spans = [Span(Tracked(str(i), order, p), 0, len(p)) for i, p in enumerate(prompts)]
+        step = Step(self.tables, {}, taps=readouts.begin(spans), last_layer=max(capture.layers))
+        with swapped(self.tables, "detour", step):
+            self.forward(*inputs)
+        return np.array([np.frombuffer(r, np.float32) for r in readouts.finish(None).values()])
+
     def replayable(self, inputs):
         """Compiled and, on a card, captured in a CUDA graph."""
         compiled = partial(torch.compile(self.forward, fullgraph=True), *inputs)
@@ -179,6 +189,25 @@ def check_parity(rig):
             assert error < TOLERANCE
 
 
+def check_capture(rig):
+    prompts = rig.random.integers(1024, size=(8, 16))
+    inputs, outputs = rig.inputs(prompts), []
+    rig.router.route([])
+    with rig.blocks[2].register_forward_hook(lambda *io: outputs.append(io[2])):
+        rig.forward(*inputs)
+    stream = outputs[0].view(8, 16, -1)[:, 1:].cpu().numpy()
+    onto = rig.random.normal(size=(3, rig.width)).astype(np.float32)
+    for name, capture, expected in [
+        ("mean", Capture((2,), 1, True), stream.mean(1)),
+        ("every token", Capture((2,), 1, False), stream),
+        ("projected", Capture((2,), 1, False, onto.tobytes()), stream @ onto.T),
+    ]:
+        found = rig.captured(inputs, prompts, capture)
+        error = np.linalg.norm(found - expected.reshape(8, -1)) / np.linalg.norm(expected)
+        print(f"capture, {name}: relative error {error:.1e}")
+        assert error < TOLERANCE
+
+
 def time_hook(stock, rig, layer):
     """Each request has its own steering, and each step is routed anew."""
     for requests, length in (256, 1), (64, 1), (16, 1), (2, 1), (21, 200):
@@ -194,8 +223,8 @@ def time_hook(stock, rig, layer):
 
 
 def time_trunk(stock, rig, layer):
-    for copies, length in (21, 200), (11, 200), (3, 200), (2, 200):
-        sweep = np.tile(rig.random.integers(1024, size=length), (copies, 1))
+    for prompts, copies in (2, 20), (1, 21), (1, 11), (1, 6), (1, 4):
+        sweep = np.repeat(rig.random.integers(1024, size=(prompts, 200)), copies, 0)
         arguments = rig.inputs(sweep), rig.spans(sweep, layer)
         plain, shared, unshared = milliseconds(
             stock.replayable(stock.inputs(sweep)),
@@ -203,9 +232,19 @@ def time_trunk(stock, rig, layer):
             partial(rig.uncompiled, *arguments, []),
         )
         print(
-            f"trunk, {copies} × {length} tokens: {shared:.1f} ms against {plain:.1f} "
+            f"trunk, {prompts} × 200 tokens × {copies}: {shared:.1f} ms against {plain:.1f} "
             f"({plain / shared:.2f}×; uncompiled without sharing {plain / unshared:.2f}×)"
         )
+
+
+def time_capture(stock, rig, layer):
+    texts = rig.random.integers(1024, size=(40, 200))
+    capture = partial(rig.captured, rig.inputs(texts), texts)
+    plain, one, every = milliseconds(
+        stock.replayable(stock.inputs(texts)),
+        *(partial(capture, Capture(layers, 1, True)) for layers in [(layer,), tuple(rig.blocks)]),
+    )
+    print(f"capture, 40 × 200 tokens: one layer {plain / one:.2f}×, all {plain / every:.2f}×")
 
 
 def main():
@@ -219,7 +258,8 @@ def main():
     print("a toy model on the CPU" if options.toy else torch.cuda.get_device_name())
     transformers.AttentionInterface.register("packed", packed)
     with torch.no_grad():
-        check_parity(Rig(shape, 4, torch.float32, device))
+        check_parity(rig := Rig(shape, 4, torch.float32, device))
+        check_capture(rig)
         torch.compiler.reset()
         stock, rig = (Rig(shape, options.layers, torch.bfloat16, device) for _ in range(2))
         rig.model.load_state_dict(stock.model.state_dict(), assign=True)
@@ -227,6 +267,8 @@ def main():
         layer = round(0.64 * options.layers) - 1
         time_hook(stock, rig, layer)
         time_trunk(stock, rig, layer)
+        time_capture(stock, rig, layer)
+        del stock, rig
     if not options.toy and importlib.util.find_spec("vllm"):
         torch.compiler.reset()
         torch.cuda.empty_cache()
