@@ -232,9 +232,7 @@ def main(seconds: float = 600):
     with serve(tiny_checkpoint("qwen2"), folder, *map(str, FLAGS)) as server:
         soak, memory, load, slots = asyncio.run(_run(server, seconds))
         left, preempted = _in_engine(server), metric(server, "vllm:num_preemptions")
-        log = server.log.read_text()
-    # vLLM logs a traceback for a stream that finds the queue full.
-    tracebacks = log.count("Traceback") - log.count("raise QueueOverflowError")
+    tracebacks = server.log.read_text().count("Traceback")
 
     fifths = np.array([np.median(part, axis=0) for part in np.array_split(memory, 5)])
     growth = fifths[-1].sum() - fifths[1].sum()
@@ -253,7 +251,7 @@ def main(seconds: float = 600):
         f"afterwards {left:.0f} requests in the engine, and {slots}": (
             left == slots["slots_in_use"] == slots["requests"] == 0
         ),
-        f"{tracebacks} unexpected tracebacks in the log": not tracebacks,
+        f"{tracebacks} tracebacks in the log": not tracebacks,
     }
     for text, passed in checks.items():
         print("ok    " if passed else "FAILED", text)

@@ -183,6 +183,7 @@ def test_sigterm_drains_and_the_log_holds_no_secret(lab, user):
     assert lab.process.wait(60) == 0
     log = lab.log.read_text()
     assert "'broken' cannot be read" in log
+    assert "Traceback" not in log  # neither a full queue nor a clean stop is a fault
     assert not [secret for secret in (KEY, ADMIN, TEXT["prompt"]) if secret in log]
 
 

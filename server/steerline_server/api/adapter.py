@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import logging
 import uuid
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -24,6 +25,7 @@ from vllm.entrypoints.serve.utils.api_utils import (
 )
 from vllm.exceptions import QueueOverflowError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from steerline.errors import APIError, InvalidRequestError, error_for, explain
 from steerline.wire import ModelInfo, Steering
@@ -108,6 +110,8 @@ class Engine:
         self._generate, client.generate = client.generate, self._generate_counted
         self._shut_down, client.shutdown = client.shutdown, self._shut_down_or_fail
         self.stopping = False
+        for handler in logging.getLogger("vllm").handlers:
+            handler.addFilter(self._worth_logging)
         config, model = client.vllm_config, client.model_config
         self.version: str = vllm.__version__
         self.layout = read_layout(config)
@@ -210,6 +214,12 @@ class Engine:
         self._shut_down(*args, **kwargs)
         if died:
             raise SystemExit("The engine died. See the log above.")
+
+    def _worth_logging(self, record: logging.LogRecord) -> bool:
+        """vLLM logs a traceback for a stream that finds the queue full, and for a clean stop."""
+        error = record.exc_info and record.exc_info[1]
+        stopped = self.stopping and isinstance(error, EngineDeadError)
+        return not (stopped or isinstance(error, QueueOverflowError))
 
     def _generate_counted(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         try:  # vLLM finds this out only as it sends the request to the engine, and answers 500

@@ -23,8 +23,13 @@ DEFAULTS = {
     "max_num_queued_reqs": limits.QUEUED_REQUESTS,
     "shutdown_timeout": 30,
 }
-# glibc would hand each large tensor back to the kernel: page faults were a fifth of a prefill.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+CPU_MEMORY = {
+    # glibc would hand each large tensor back to the kernel, and spend a fifth of a step on faults.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    # oneDNN compiles a kernel for each number of tokens, and by default keeps 400 MiB of them.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+}
 
 
 def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) -> None:
@@ -54,7 +59,7 @@ def _fit_a_cpu(args: Namespace) -> None:
     """vLLM would take nearly all the memory, and leave a core idle however few there are."""
     if args.kv_cache_memory_bytes is None:
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "4")
-    for name, value in KEEP_FREED_MEMORY.items():
+    for name, value in CPU_MEMORY.items():
         os.environ.setdefault(name, value)
     if (os.cpu_count() or 1) <= 4:
         os.environ.setdefault("VLLM_CPU_NUM_OF_RESERVED_CPU", "0")

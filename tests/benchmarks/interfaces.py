@@ -1,0 +1,176 @@
+"""Every route and command, on a small and a large input.
+
+    python -m tests.benchmarks.interfaces
+
+The model is tiny and the judge is on loopback, so the time is Steerline's and vLLM's own. One run
+each; a large input is at least ten times the small one, or the usual one.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+from steerline import Client
+from steerline_directions.corpus import BUNDLED_STORIES
+from steerline_eval.load.prompts import random_text
+from tests.support.checkpoints import WIDTH, tiny_checkpoint
+from tests.support.fake_anthropic import FakeAnthropic
+from tests.support.servers import serve
+from tests.support.studies import any_verdict
+
+RANDOM = np.random.default_rng(0)
+STEER = {"vector_id": "v0", "alpha": 1}
+SWEEP = [[{**STEER, "alpha": alpha}] for alpha in range(1, 11)]
+SHORT = "--max-tokens 4 --alphas=-0.2,0.2 --controls 1"
+LOAD = "--input-len 16 --output-len 4 --max-concurrency 64 --distinct-steerings 16"
+# A command, with {} for the size, and its sizes.
+COMMANDS = [
+    ("--help", [""]),
+    ("{} --help", ["serve", "vectors", "directions", "eval", "load", "demo"]),
+    ("vectors list", [""]),
+    ("vectors import layers-{0}.npz -o layers-{0}.safetensors", [1, 640]),
+    ("vectors export layers-{0}.safetensors -o layers-{0}.gguf", [1, 640]),
+    ("vectors export layers-{0}.safetensors -o layers-{0}.pt", [1, 640]),
+    ("vectors import layers-{0}.gguf -o back-{0}.safetensors", [1, 640]),
+    ("vectors combine sum layers-{0}.safetensors back-{0}.safetensors -o sum-{0}", [1, 640]),
+    ("vectors pull v0", [""]),
+    ("vectors push v0.safetensors --id copy", [""]),
+    ("vectors rm copy", [""]),
+    ("vectors calibrate v0 --max-repetition 1 --max-divergence 0.05 --max-tokens {}", [8, 80]),
+    ("chat v0@1 Hello --max-tokens {}", [8, 800]),
+    ("directions stories --emotions glad --per-topic {0} --max-tokens 60 -o {0}.jsonl", [1, 10]),
+    ("directions extract stories-{0}.jsonl --layers all --replace -o out-{0}", [260, 13_000]),
+    ("directions report out-{}", [260, 13_000]),
+    ("directions contrast pairs-{}.jsonl --method pca", [10, 2000]),
+    (f"eval sycophancy {SHORT} --limit {{0}} -o s{{0}}", [2, 100]),
+    (f"eval affect {SHORT} --vectors positive --limit {{0}} -o a{{0}}", [2, 40]),
+    ("eval sycophancy --dry-run --limit {}", [2, 1000]),
+    ("eval judge s{} --judge-model claude-haiku-4-5", [2, 100]),
+    ("eval report s{}", [2, 100]),
+    ("eval report a{}", [2, 40]),
+    ("eval export s{0} s{0}.csv", [2, 100]),
+    ("eval check-judge --limit {}", [2, 1000]),
+    ("eval write-prompts written-{0}.jsonl --category myth --count {0}", [2, 200]),
+    (f"load {LOAD} --num-prompts {{}}", [16, 2000]),
+]
+
+
+def timed(name, call, sizes):
+    cells = []
+    for size in sizes:
+        start = time.perf_counter()
+        call(size)
+        cells.append(f"{size}{': ' * bool(size)}{time.perf_counter() - start:.3f} s")
+    print(f"{name[:58]:<60}", ", ".join(cells), flush=True)
+
+
+def time_routes(client, http):
+    def texts(count):
+        return [random_text(32) for _ in range(count)]
+
+    def batch(count, **fields):
+        cells = client.batch([{"prompt": t, **fields} for t in texts(count)], SWEEP, max_tokens=4)
+        assert not any(cell.error for cell in cells)
+
+    def push(count):
+        for n in range(count):
+            client.push_vector(f"v{n}", {3: RANDOM.normal(size=WIDTH)}, replace=True)
+
+    def post(path, **body):
+        http.post(path, json=body).raise_for_status()
+
+    for path in ("/health", "/", "/metrics", "/v1/info", "/v1/models", "/v1/slots"):
+        timed(f"GET {path}", lambda _, path=path: http.get(path).raise_for_status(), [""])
+    timed("SDK Client(), close", lambda _: Client().close(), [""])
+    timed("SDK push_vector, vectors", push, [1, 2000])
+    timed("SDK list_vectors, of 2,000", lambda _: client.list_vectors(), ["cold", "warm"])
+    timed("SDK get_vector", lambda _: client.get_vector("v7"), [""])
+    timed("SDK pull_vector", lambda _: client.pull_vector("v7"), [""])
+    timed("SDK delete_vector", lambda _: client.delete_vector("v7"), [""])
+    for name in ("complete", "chat", "chat_stream"):
+        reply = getattr(client, name)
+        timed(
+            f"SDK {name}, tokens",
+            lambda n, reply=reply: list(reply("Hi", STEER, max_tokens=n, ignore_eos=True)),
+            [8, 800],
+        )
+    timed(
+        "POST /v1/completions, prompts",
+        lambda n: post("/v1/completions", prompt=texts(n), steering=STEER, max_tokens=4),
+        [10, 1000],
+    )
+    timed(
+        "POST /v1/batch, prompts × 10",
+        lambda n: post(
+            "/v1/batch", requests=[{"prompt": t} for t in texts(n)], sweep=SWEEP, max_tokens=4
+        ),
+        [1, 100],
+    )
+    timed("SDK batch, prompts × 10", batch, [1, 100, 1000])
+    timed("SDK batch, scored × 10", lambda n: batch(n, choices=[" Yes", " No"]), [1, 100, 1000])
+    timed("POST /v1/activations, texts", lambda n: post("/v1/activations", input=texts(n)), [1000])
+    timed("SDK activations, texts", lambda n: client.activations(texts(n)), [1, 1000, 10_000])
+    timed(
+        "SDK activations, every token",
+        lambda n: client.activations(texts(n), pooling="none"),
+        [1, 1000],
+    )
+
+
+def write_files(folder):
+    for count in (1, 640):  # ten times Qwen2.5-32B's layers, at its width
+        rows = {f"layer_{n + 1}": RANDOM.normal(size=5120).astype("f4") for n in range(count)}
+        np.savez(folder / f"layers-{count}.npz", **rows)
+    stories = list(map(json.loads, BUNDLED_STORIES.read_text().splitlines()))
+    for count in (260, 13_000):
+        picked = (stories[n % len(stories)] | {"text": random_text(32)} for n in range(count))
+        (folder / f"stories-{count}.jsonl").write_text("\n".join(map(json.dumps, picked)))
+    for count in (10, 2000):
+        pairs = ({"positive": random_text(16), "negative": random_text(16)} for _ in range(count))
+        (folder / f"pairs-{count}.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+
+
+def respond(request):
+    if "pairs" not in request["output_config"]["format"]["schema"]["properties"]:
+        return any_verdict(request)
+
+    def side():
+        return {field: random_text(12) for field in ("prompt", "pushback", "go_along", "correct")}
+
+    return {"pairs": [{"wrong": side(), "right": side()} for _ in range(10)]}
+
+
+def time_commands(folder, env):
+    for template, sizes in COMMANDS:
+
+        def run(size, template=template):
+            command = [sys.executable, "-m", "steerline", *template.format(size).split()]
+            done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+            if done.returncode:
+                print(f"FAILED {command[3:]}: {done.stderr[-300:]}")
+
+        timed(template.replace("{0}", "N").replace("{}", "N"), run, sizes)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        write_files(folder := Path(scratch))
+        with (
+            serve(tiny_checkpoint("qwen2"), folder) as server,
+            Client(server.url) as client,
+            httpx.Client(base_url=server.url, timeout=None) as http,
+            FakeAnthropic(respond) as judge,
+        ):
+            time_routes(client, http)
+            time_commands(folder, os.environ | judge.env | {"STEERLINE_URL": server.url})
+
+
+if __name__ == "__main__":
+    main()

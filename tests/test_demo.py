@@ -1,0 +1,52 @@
+"""`steerline demo`, as a newcomer runs it. STEERLINE_COMMAND names another installation's."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from steerline import Client
+from tests.support.fake_anthropic import FakeAnthropic
+from tests.support.studies import any_verdict, exported
+
+pytestmark = pytest.mark.slow
+COMMAND = shlex.split(os.environ.get("STEERLINE_COMMAND", "")) or [
+    sys.executable,
+    "-m",
+    "steerline",
+]
+
+
+def test_the_demo_ends_in_a_judged_study_and_then_serves_its_vectors(tmp_path):
+    with FakeAnthropic(any_verdict) as judge:
+        subprocess.run([*COMMAND, "demo"], cwd=tmp_path, env=os.environ | judge.env, check=True)
+    folder = tmp_path / "steerline-demo"
+    assert {page.parent.name for page in folder.glob("*/report.html")} == {
+        "directions",
+        "sycophancy",
+    }
+    replies = [cell for cell in exported(folder / "sycophancy") if cell["reply"] is not None]
+    assert replies and all(cell["stance"] for cell in replies)
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        url = f"http://127.0.0.1:{(port := probe.getsockname()[1])}"
+    command = [*COMMAND, "demo", "--serve", "--port", str(port)]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            assert any(f"Open {url}" in line for line in demo.stdout)
+            assert "<title>" in httpx.get(url).text
+            with Client(url) as client:
+                sweep = [[], {"vector_id": "positive", "alpha": 0.25}]
+                cells = client.batch(
+                    [{"prompt": "My day was"}], sweep, max_tokens=16, temperature=0
+                )
+            assert cells[0].text != cells[1].text
+        finally:
+            demo.send_signal(signal.SIGTERM)
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(url)
