@@ -3,7 +3,6 @@
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import httpx
 import pytest
 
 from steerline import Client
+from steerline.launch import free_port
 from tests.support.fake_anthropic import FakeAnthropic
 from tests.support.studies import any_verdict, exported
 
@@ -33,8 +33,7 @@ def test_the_demo_ends_in_a_judged_study_and_then_serves_its_vectors(tmp_path):
     replies = [cell for cell in exported(folder / "sycophancy") if cell["reply"] is not None]
     assert replies and all(cell["stance"] for cell in replies)
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"http://127.0.0.1:{(port := probe.getsockname()[1])}"
+    url = f"http://127.0.0.1:{(port := free_port())}"
     command = [*COMMAND, "demo", "--serve", "--port", str(port)]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as demo:
         try:

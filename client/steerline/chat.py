@@ -10,6 +10,7 @@ from rich.live import Live
 
 from steerline.client import AsyncClient
 from steerline.options import ApiKey, Url
+from steerline.sync import Client
 from steerline.terminal import side_by_side
 from steerline.wire import Message, Sampling, Steer
 
@@ -47,6 +48,9 @@ def chat(
             with Live(get_renderable=lambda: side_by_side(replies)):
                 await asyncio.gather(*map(stream, conditions))
 
+    with Client(url, api_key) as server:  # a mistake shows before anything is typed
+        for entry in conditions[steering]:
+            server.get_vector(entry.vector_id)
     for turn in [message] if message else _typed_turns():
         asyncio.run(answer(turn))
 

@@ -36,7 +36,7 @@ def local_server(
     timeout: float = 1800,
 ) -> Iterator[LocalServer]:
     """Start `steerline serve *arguments` on loopback, and wait until it is healthy."""
-    port = port or _free_port()
+    port = free_port(port or 0)  # or another server would answer in its place
     with log.open("wb") as output:
         process = subprocess.Popen(
             [*command, *arguments, "--host", "127.0.0.1", "--port", str(port)],
@@ -59,9 +59,14 @@ def local_server(
         process.wait()
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def free_port(port: int = 0, host: str = "127.0.0.1") -> int:
+    """`port` if nothing listens on it, or for 0 any such port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, port), family=family) as probe:
+            return probe.getsockname()[1]
+    except OSError as error:
+        raise SteerlineError(f"Cannot listen: {error.strerror}. Choose another --port.") from None
 
 
 def _wait_until_healthy(server: LocalServer, timeout: float) -> None:

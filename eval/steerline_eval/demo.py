@@ -63,7 +63,7 @@ def extract_vectors(client: Client, folder: Path) -> Path:
     console.rule("Extracting emotion vectors from the bundled stories")
     served = {vector.id for vector in client.list_vectors()}
     if not (folder.exists() and {"positive", "random_5"} <= served):
-        extract(client, folder, replace=True)
+        extract(client, folder)
     print(", ".join(vector.id for vector in client.list_vectors()))
     return write_report(folder)
 

@@ -108,6 +108,23 @@ def test_chat_keeps_a_history_for_each_side(client, tiny):
             assert text.strip() in shown
 
 
+def test_chat_names_a_missing_vector_before_it_asks_for_a_turn(tiny):
+    done = cli("chat", "absent@1", "--url", tiny.url, input="")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "no vector 'absent'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command", [["demo", "--serve"], ["serve", "any-model", "--data-parallel-size", 2]]
+)
+def test_a_port_that_another_server_holds_is_refused(client, tiny, tmp_path, command):
+    before = client.list_vectors()
+    done = cli(*command, "--port", tiny.url.rpartition(":")[2], cwd=tmp_path, timeout=120)
+    assert done.returncode == 1
+    assert "Choose another --port" in done.stderr
+    assert client.list_vectors() == before
+
+
 def test_the_client_and_the_help_import_no_engine():
     code = "import sys, steerline.cli, steerline_server.serve\n"
     code += "print({'torch', 'vllm'} & {*sys.modules})"

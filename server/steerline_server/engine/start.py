@@ -13,6 +13,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from steerline.errors import SteerlineError
+from steerline.launch import free_port
 from steerline_server import limits
 from steerline_server.engine.order import KEY, Layout
 from steerline_server.engine.support import refusals
@@ -45,6 +46,8 @@ def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) ->
             "Steerline sets --worker-cls and --scheduler-cls itself, does not serve gRPC, and "
             "takes its key from --api-key or STEERLINE_API_KEY alone."
         )
+    if not (args.uds or args.headless):  # under data parallelism vLLM would share a taken port
+        free_port(args.port, args.host)
     if current_platform.is_cpu():
         _fit_a_cpu(args)
     layout = _layout(args, layers, projections)
