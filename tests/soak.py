@@ -28,6 +28,7 @@ from tests.support.servers import metric, serve
 SLOTS = 16
 FLAGS = ["--max-num-seqs", SLOTS, "--max-num-queued-reqs", 3 * SLOTS]
 FLAGS += ["--max-model-len", 512, "--num-gpu-blocks-override", 20]  # so that it preempts
+FLAGS += ["--max-num-batched-tokens", 200]  # and cuts prefills into chunks
 OUTCOMES = 11  # the keys of Soak.counts
 GROWTH_MIB = 16  # the most that memory may grow once it is warm
 DRIFT = 1e-3  # the most that batch shape moves a float32 log-probability
@@ -35,6 +36,8 @@ DRIFT = 1e-3  # the most that batch shape moves a float32 log-probability
 # Longer than a KV block, and shared by most requests, so that a wrong cache hit would show.
 PROMPT = list(range(1000, 1140))
 CHECKED = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+SAMPLING = {"seed": 1, "temperature": 0, "top_p": 0.9, "top_k": 20, "min_p": 0.05, "min_tokens": 1}
+SAMPLING |= {"repetition_penalty": 1.2, "logit_bias": {"500": 2}, "stop": ["zz"]}
 NAMES = [f"churn-{n}" for n in range(4)]
 BAD = [
     ("POST", "/v1/completions", b'{"prompt": '),
@@ -84,18 +87,18 @@ class Soak:
     async def generate(self):
         prompt = PROMPT[: self.random.randint(1, len(PROMPT))]
         body = {"prompt": prompt, "steering": self._steering(), "n": self.random.randint(1, 2)}
-        await self._work("/v1/completions", body | self._length())
+        await self._work("/v1/completions", body | self._sampling())
 
     async def chat(self):
         messages = [{"role": "user", "content": f"Count to {self.random.getrandbits(64)}."}]
         body = {"messages": messages, "steering": self._steering(), "stream": True}
-        await self._work("/v1/chat/completions", body | self._length())
+        await self._work("/v1/chat/completions", body | self._sampling())
 
     async def sweep(self):
         prompt = self.random.choices(PROMPT, k=60)
         requests = [{"prompt": prompt}, {"prompt": prompt, "choices": [" Yes", " No, it is not"]}]
         body = {"requests": requests, "sweep": [self._steering() for _ in range(3)]}
-        await self._work("/v1/batch", body | self._length() | {"stream": self._coin()})
+        await self._work("/v1/batch", body | self._sampling() | {"stream": self._coin()})
 
     async def capture(self):
         texts = [f"Story {self.random.getrandbits(64)} ends here."] * 2
@@ -120,8 +123,9 @@ class Soak:
     def _coin(self):
         return self.random.random() < 0.5
 
-    def _length(self):
-        return {"max_tokens": self.random.randint(1, 32), "ignore_eos": True}
+    def _sampling(self):
+        options = dict(self.random.sample(list(SAMPLING.items()), self.random.randint(0, 3)))
+        return {"max_tokens": self.random.randint(1, 32), "ignore_eos": True, **options}
 
     def _steering(self):
         uniform, choice = self.random.uniform, self.random.choice

@@ -191,6 +191,23 @@ def test_preempted_requests_keep_their_boundary(bench):
     assert httpx.get(f"{bench.server.url}/v1/slots").json()["slots_in_use"] <= 1  # the last to end
 
 
+def test_a_seeded_reply_is_the_same_however_its_prefill_is_cut(bench):
+    """First in two or three chunks beside the others, then alone and mostly from the cache."""
+    options = [
+        {"top_p": 0.9, "top_k": 50},
+        {"min_p": 0.01, "repetition_penalty": 1.2, "frequency_penalty": 0.5},
+        {"min_tokens": 2, "logit_bias": {"500": 3}},
+    ]
+    requests = [
+        {"prompt": bench.oracle.random_tokens(250 + seed, bench.stack.chunk + 9), "seed": seed}
+        | {"steering": [add("a", 0.3)], "temperature": 2, "max_tokens": 2, **more}
+        for seed, more in enumerate(options)
+    ]
+    for request, together in zip(requests, bench.client.batch(requests), strict=True):
+        [alone] = bench.client.batch([request])
+        assert together.token_ids and together.token_ids == alone.token_ids
+
+
 def test_the_prefix_cache_is_keyed_by_steering(bench):
     one_engine(bench)
     prompt = bench.oracle.random_tokens(300, BLOCK + 4)

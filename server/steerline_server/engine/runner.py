@@ -87,6 +87,23 @@ def uncompiled(runner: Any, compiled_modules: Sequence[nn.Module]) -> Iterator[N
         yield
 
 
+@contextmanager
+def seeds_set_aside(runner: Any) -> Iterator[None]:
+    """While sampling, hide the seeds of requests that are still in their prefill.
+
+    V1 draws for those too and then rewinds. A CPU's generator cannot, and the engine would die.
+    """
+    if is_v2(runner):  # it draws by position
+        yield
+        return
+    generators, prefilling = runner.input_batch.generators, runner.discard_request_mask.np
+    aside = {row: generators.pop(row) for row in list(generators) if prefilling[row]}
+    try:
+        yield
+    finally:
+        generators.update(aside)
+
+
 def model_output(output: Any) -> Any:
     """The `ModelRunnerOutput`, which asynchronous scheduling wraps."""
     for name in ("model_runner_output", "_model_runner_output"):

@@ -82,7 +82,8 @@ class SteeringWorker(Worker):
         return output
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().sample_tokens(*args, **kwargs)
+        with runner.seeds_set_aside(self.model_runner):
+            output = super().sample_tokens(*args, **kwargs)
         result = runner.model_output(output)
         if (self._report.readouts or self._report.rows_saved) and result and result.req_ids:
             result.pooler_output = [self._report]  # unused by a model that generates
