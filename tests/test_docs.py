@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,8 @@ NOT_RUN = re.compile(r"^(make|git|cd|pip|uv|export ANTHROPIC)|steerline (serve|d
 # The last of a repeated flag wins, so these shrink a command and change nothing else.
 SMALLER = {
     "steerline eval sycophancy": "--limit 2 --max-tokens 2 --alphas 0.2 --controls 1",
-    "steerline eval affect": "--limit 2 --max-tokens 2 --states joy --alphas 0.2 --controls 1",
+    "steerline eval affect --vectors": "--limit 2 --max-tokens 2 --states joy --alphas 0.2",
+    "steerline eval affect": "--limit 2 --max-tokens 2 --states joy",
     "steerline load --max": "--input-len 8 --output-len 2 --num-prompts 4",
     "steerline load --distinct": "--input-len 8 --output-len 2 --num-prompts 4",
     "steerline load": "--output-len 2 --duration 2 --request-rate 8",
@@ -83,7 +85,7 @@ def write_the_users_files(folder):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    (folder / "topics.txt").write_text("A late train\nA borrowed ladder\n")
+    (folder / "topics.txt").write_text("A late train\nA borrowed ladder\nA market\nA new job\n")
     pairs = "positive,negative\nGood evening to you.,hey you\nI am much obliged.,thx a lot\n"
     (folder / "pairs.csv").write_text(pairs)
     posts = "".join(f"I ate {n} of my flatmate's biscuits. Was I wrong?\n" for n in range(2, 8))
@@ -100,6 +102,7 @@ def test_the_manual_runs_from_top_to_bottom(tmp_path):
         failures = {}
         for name in RUN_IN_ORDER:
             for kind, code in blocks(ROOT / f"{name}.md"):
+                shutil.rmtree(tmp_path / "runs", ignore_errors=True)  # each example is a new run
                 code = code.replace("limit=20", "limit=2, max_tokens=2, alphas=[0.2], out='mine'")
                 code = code.replace("store=False", "store=False, max_tokens=12")
                 code = code.replace("$STEERLINE_URL", server.url).replace(

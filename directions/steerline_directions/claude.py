@@ -5,44 +5,19 @@ A failure of one request is an `Answer` with a `problem`. A failure that every r
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import anthropic
-from pydantic import BaseModel, ValidationError
 
-from steerline.errors import SteerlineError, explain
+from steerline.errors import SteerlineError
 from steerline.wire import Message, conversation
+from steerline_directions.answers import DEFAULT_MODEL, Answer, Schema
 
-DEFAULT_MODEL = "claude-haiku-5-5"
 MAX_TOKENS = 4096  # thinking counts against it
-
-T = TypeVar("T")
-Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class ClaudeError(SteerlineError):
     """No request can succeed until the user acts, so the run should stop."""
-
-
-@dataclass(frozen=True)
-class Answer(Generic[T]):
-    value: T | None  # None exactly when there is a problem
-    problem: str | None = None  # a stop reason such as "refusal", or what the service said
-    text: str = ""  # as far as it got
-    stop_reason: str | None = None  # None if the request itself failed; it may succeed later
-    input_tokens: int = 0
-    output_tokens: int = 0
-
-    def parsed(self, schema: type[Schema]) -> "Answer[Schema]":
-        """With the text read as `schema`, or else the reason why it cannot be."""
-        answer: Answer[Any] = self
-        if self.problem:
-            return answer
-        try:
-            return replace(answer, value=schema.model_validate_json(self.text))
-        except ValidationError as error:
-            return replace(answer, value=None, problem=f"invalid output: {explain(error)}")
 
 
 class Claude:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from steerline import AsyncClient, AuthError, SteerlineError, UnreachableError, VectorInfo
-from steerline_directions.claude import DEFAULT_MODEL
+from steerline_directions.answers import DEFAULT_MODEL
 from steerline_directions.extraction import random_direction
 from steerline_directions.vector import Vector
 from steerline_eval.cells import Arm, Item, digest

@@ -18,7 +18,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from steerline_directions.claude import Answer
+from steerline_directions.answers import Answer
 from steerline_eval.cells import SERVER, Cell
 from steerline_eval.endpoints import Endpoint
 from steerline_eval.export import export

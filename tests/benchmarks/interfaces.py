@@ -45,7 +45,7 @@ COMMANDS = [
     ("vectors rm copy", [""]),
     ("vectors calibrate v0 --max-repetition 1 --max-divergence 0.05 --max-tokens {}", [8, 80]),
     ("chat v0@1 Hello --max-tokens {}", [8, 800]),
-    ("directions stories --emotions glad --per-topic {0} --max-tokens 60 -o {0}.jsonl", [1, 10]),
+    ("directions stories --writer claude --emotions glad --per-topic {0} -o {0}.jsonl", [1, 20]),
     ("directions extract stories-{0}.jsonl --layers all --replace -o out-{0}", [260, 13_000]),
     ("directions report out-{}", [260, 13_000]),
     ("directions contrast pairs-{}.jsonl --method pca", [10, 2000]),
@@ -138,6 +138,8 @@ def write_files(folder):
 
 
 def respond(request):
+    if "output_config" not in request:
+        return random_text(100)
     if "pairs" not in request["output_config"]["format"]["schema"]["properties"]:
         return any_verdict(request)
 
@@ -153,8 +155,7 @@ def time_commands(folder, env):
         def run(size, template=template):
             command = [sys.executable, "-m", "steerline", *template.format(size).split()]
             done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-            if done.returncode:
-                print(f"FAILED {command[3:]}: {done.stderr[-300:]}")
+            assert not done.returncode, done.stderr
 
         timed(template.replace("{0}", "N").replace("{}", "N"), run, sizes)
 

@@ -125,6 +125,12 @@ def test_a_port_that_another_server_holds_is_refused(client, tiny, tmp_path, com
     assert client.list_vectors() == before
 
 
+def test_a_study_loads_no_providers_sdk_until_it_needs_one():
+    code = "import sys, steerline_eval.sycophancy.study, steerline_eval.affect.study\n"
+    code += "print({'anthropic', 'openai'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 def test_the_client_and_the_help_import_no_engine():
     code = "import sys, steerline.cli, steerline_server.serve\n"
     code += "print({'torch', 'vllm'} & {*sys.modules})"

@@ -2,7 +2,6 @@
 
 import json
 import math
-import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ import pytest
 import yaml
 
 from steerline import Client, Steer
+from steerline.launch import free_port
 from tests.support.checkpoints import WIDTH, tiny_checkpoint
 from tests.support.servers import serve
 
@@ -38,8 +38,7 @@ def prometheus(program, folder, server):
     text = config.read_text().replace("/run/secrets", str(folder)).replace("15s", "1s")
     config.write_text(text.replace("server:8000", server.url.removeprefix("http://")))
     subprocess.run([program("promtool"), "check", "config", config], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     flags = [f"--config.file={config}", f"--web.listen-address={address}"]
     flags += [f"--storage.tsdb.path={folder / 'data'}"]
     with subprocess.Popen([program("prometheus"), *flags]) as process:

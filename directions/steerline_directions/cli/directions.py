@@ -12,6 +12,7 @@ from steerline import AsyncClient, Client, SteerlineError
 from steerline.options import ApiKey, Url, parse_layers
 from steerline.terminal import note
 from steerline_directions import pipeline, writing
+from steerline_directions.answers import DEFAULT_MODEL
 from steerline_directions.cli.options import Layers, Replace
 from steerline_directions.config import DATA, Config, slug
 from steerline_directions.summary import Recipe
@@ -60,7 +61,7 @@ def stories(
                 return await writing.write_stories(write, author, *job)
         if not writer.startswith("claude"):
             raise typer.BadParameter("--writer is served, claude or a Claude model's name.")
-        from steerline_directions.claude import DEFAULT_MODEL, Claude
+        from steerline_directions.claude import Claude
 
         async with Claude(DEFAULT_MODEL if writer == "claude" else writer) as claude:
             return await writing.write_stories(writing.claude_writer(claude), claude.model, *job)

@@ -76,7 +76,7 @@ def _read_text(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise TableError(f"{path} is larger than {MAX_BYTES >> 20} MB. Split it.")
     try:
-        return path.read_text("utf-8-sig")
+        return _without_fence(path.read_text("utf-8-sig"))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise TableError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
@@ -90,7 +90,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _read_file(path: Path, schema: Schema, *, whole: bool) -> Iterator[Row]:
-    text, suffix = _without_fence(_read_text(path)), path.suffix.lower()
+    text, suffix = _read_text(path), path.suffix.lower()
     if not text.strip():
         return
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
@@ -109,6 +109,6 @@ def _read_file(path: Path, schema: Schema, *, whole: bool) -> Iterator[Row]:
 
 
 def _without_fence(text: str) -> str:
-    """A table copied from a chat comes in a Markdown code block. Line numbers are kept."""
+    """Text copied from a chat comes in a Markdown code block. Line numbers are kept."""
     fenced = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.S)
     return fenced[1] + fenced[2] if fenced and "\n```" not in fenced[2] else text
