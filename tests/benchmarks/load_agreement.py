@@ -1,13 +1,15 @@
 """Does `steerline load` agree with `vllm bench serve` within 5% on the same traffic?
 
-    python -m tests.benchmarks.load_agreement [--traffic closed open] [--repeats 5]
+    python -m tests.benchmarks.load_agreement [--traffic closed open] [--repeats 5] [--scripted]
 
 Both commands get the same prompts, order, arrival times and steering, and take turns against one
 server, on a core that it does not use. Each figure is the median of the repeats. Exits with 1
-if any differs by more than 5%.
+if any differs by more than 5%. A real server's own latencies can vary by more than that from one
+run to the next; a scripted one leaves only the difference between the tools.
 """
 
 import argparse
+import asyncio
 import json
 import os
 import statistics
@@ -15,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ from steerline import Client
 from steerline.launch import local_server
 from steerline_eval.load.metrics import LATENCIES
 from steerline_eval.load.prompts import random_text
+from tests.support.fake_openai import DONE, fake_openai, token, usage
 from tests.support.stacks import stock_vllm_env
 
 TOLERANCE = 0.05
@@ -43,6 +46,34 @@ FIGURES = [
     *("request_throughput", "output_throughput", "request_goodput"),
     *(f"{label}_{name}_ms" for name in LATENCIES for label in ("mean", "median", "p99")),
 ]
+
+
+@contextmanager
+def real_server(model, folder):
+    flags = ["--enforce-eager", "--max-model-len", "2048", "--vector-dir", str(folder / "v")]
+    with local_server([model, *flags], folder / "log") as server, Client(server.url) as client:
+        info = client.info()
+        client.push_vector("agreement", {info.default_layer: np.full(info.model.width, 0.1)})
+        yield server
+
+
+def scripted_server():
+    """Prompts queue for 0.6 ms a token. A reply's token takes 18 ms, and 1 for each other reply."""
+    prefill, replying = asyncio.Lock(), []
+
+    async def script(body):
+        words, tokens = len(body["prompt"].split()), body["max_tokens"]
+        async with prefill:
+            await asyncio.sleep(0.0006 * words)
+        replying.append(None)
+        yield token().replace(b"{", b'{"steering": [{}], ', 1)
+        for _ in range(tokens - 1):
+            await asyncio.sleep(0.017 + 0.001 * len(replying))
+            yield token()
+        replying.pop()
+        yield usage(words, tokens) + DONE
+
+    return fake_openai(script)
 
 
 def write_prompts(path, count, length):
@@ -92,6 +123,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--traffic", nargs="+", choices=TRAFFIC, default=list(TRAFFIC))
     parser.add_argument("--backend", choices=["openai", "openai-chat"], default="openai")
+    parser.add_argument("--scripted", action="store_true", help="with --backend openai")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--num-prompts", type=int, default=32)
     parser.add_argument("--input-len", type=int, default=128)
@@ -101,15 +133,12 @@ def main():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_prompts(folder / "prompts.json", options.num_prompts, options.input_len)
-        flags = ["--enforce-eager", "--max-model-len", "2048", "--vector-dir", str(folder / "v")]
         # On shared cores the heavier client slows the server, and the two measure different things.
         *server_cores, client_core = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, server_cores or [client_core])
-        url = stack.enter_context(local_server([options.model, *flags], folder / "log")).url
+        server = scripted_server() if options.scripted else real_server(options.model, folder)
+        url = stack.enter_context(server).url
         os.sched_setaffinity(0, [client_core])
-        with Client(url) as client:
-            info = client.info()
-            client.push_vector("agreement", {info.default_layer: np.full(info.model.width, 0.1)})
         route = "chat/completions" if options.backend == "openai-chat" else "completions"
         arguments = (
             f"{SHARED} --base-url {url} --backend {options.backend} --endpoint /v1/{route} "
