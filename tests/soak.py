@@ -36,7 +36,7 @@ DRIFT = 1e-3  # the most that batch shape moves a float32 log-probability
 # Longer than a KV block, and shared by most requests, so that a wrong cache hit would show.
 PROMPT = list(range(1000, 1140))
 CHECKED = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
-SAMPLING = {"seed": 1, "temperature": 0, "top_p": 0.9, "top_k": 20, "min_p": 0.05, "min_tokens": 1}
+SAMPLING = {"seed": 1, "temperature": 2, "top_p": 0.9, "top_k": 20, "min_p": 0.05, "min_tokens": 1}
 SAMPLING |= {"repetition_penalty": 1.2, "logit_bias": {"500": 2}, "stop": ["zz"]}
 NAMES = [f"churn-{n}" for n in range(4)]
 BAD = [

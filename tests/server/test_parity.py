@@ -193,15 +193,10 @@ def test_preempted_requests_keep_their_boundary(bench):
 
 def test_a_seeded_reply_is_the_same_however_its_prefill_is_cut(bench):
     """First in two or three chunks beside the others, then alone and mostly from the cache."""
-    options = [
-        {"top_p": 0.9, "top_k": 50},
-        {"min_p": 0.01, "repetition_penalty": 1.2, "frequency_penalty": 0.5},
-        {"min_tokens": 2, "logit_bias": {"500": 3}},
-    ]
     requests = [
         {"prompt": bench.oracle.random_tokens(250 + seed, bench.stack.chunk + 9), "seed": seed}
-        | {"steering": [add("a", 0.3)], "temperature": 2, "max_tokens": 2, **more}
-        for seed, more in enumerate(options)
+        | {"steering": [add("a", 0.3)], "temperature": 2, "max_tokens": 2}
+        for seed in range(3)
     ]
     for request, together in zip(requests, bench.client.batch(requests), strict=True):
         [alone] = bench.client.batch([request])

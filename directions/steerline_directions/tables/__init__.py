@@ -26,16 +26,7 @@ from steerline_directions.tables.rows import (
 )
 from steerline_directions.tables.writer import write_csv
 
-__all__ = [
-    "MissingColumnError",
-    "Row",
-    "TableError",
-    "is_blank",
-    "read_table",
-    "read_toml",
-    "write_atomically",
-    "write_csv",
-]
+__all__ = ["MissingColumnError", "Row", "TableError", "read_table", "read_toml", "write_csv"]
 
 _JSON = {".json", ".jsonl", ".ndjson"}
 _TEXT = {".txt", ".md"}
