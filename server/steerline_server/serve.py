@@ -60,6 +60,8 @@ def serve(
     if settings.lock_steering and not settings.default_steering:
         raise SteerlineError("--lock-steering needs --default-steering.")
     layers = tuple(sorted(parse_layers([steer_layers]))) if steer_layers else None
+    if layers == ():
+        raise typer.BadParameter("--steer-layers names no layer. Write it as in 34,40-42.")
     if not importlib.util.find_spec("vllm"):
         raise SteerlineError("Serving needs vLLM. Install Steerline's gpu or cpu extra.")
     settings.export()

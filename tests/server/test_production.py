@@ -238,6 +238,7 @@ def test_a_write_cut_short_and_kill_9_lose_no_acknowledged_vector(tmp_path):
         (["--host", ""], "needs a key"),
         (["--lock-steering"], "--default-steering"),
         (["--steer-layers", "9-2"], "names no layer"),
+        (["--steer-layers", ","], "34,40-42"),
         (["--kv-sharing-fast-prefill"], "silently wrong with --kv-sharing-fast-prefill"),
     ],
 )
