@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import typer
 
-from steerline import cli
+from steerline.cli import main as cli
 from steerline.launch import local_server
 from tests.support.checkpoints import SMOL
 from tests.support.servers import ENV

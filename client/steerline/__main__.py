@@ -1,4 +1,4 @@
-from steerline.cli import main
+from steerline.cli.main import main
 
 if __name__ == "__main__":
     main()

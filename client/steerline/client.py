@@ -33,11 +33,20 @@ Condition = Steer | Sequence[Steer]
 
 class AsyncClient:
     def __init__(
-        self, url: str | None = None, api_key: str | None = None, timeout: float | None = None
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        *,
+        same_model: bool = True,
     ) -> None:
-        """`timeout` is the longest silence in seconds. Sweeps are long, so by default none."""
+        """`timeout` is the longest silence in seconds. Sweeps are long, so by default none.
+
+        With `same_model`, an answer from another model than the first is a `ModelChangedError`.
+        """
         settings = Settings()
-        self._transport = Transport(url or settings.url, api_key or settings.api_key, timeout)
+        address = url or settings.url, api_key or settings.api_key
+        self._transport = Transport(*address, timeout, same_model)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,8 +1,12 @@
 """The exception tree. The server raises an `APIError` and the SDK raises the same one again."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from pydantic import ValidationError
+
+# Why a request was refused, for programs to act on. Most refusals need no more than their status.
+Reason = Literal["context_length_exceeded", "chat_template", "unknown_vector", "unknown_model"]
 
 
 class SteerlineError(Exception):
@@ -14,7 +18,11 @@ class UnreachableError(SteerlineError):
 
 
 class NotSteeredError(SteerlineError):
-    """Steering was asked for and the response has no receipt."""
+    """The response's receipt is missing, or names other steering than was asked for."""
+
+
+class ModelChangedError(SteerlineError):
+    """The server now has another model than the one that gave this client's earlier answers."""
 
 
 class APIError(SteerlineError):
@@ -22,15 +30,31 @@ class APIError(SteerlineError):
 
     status = 500
 
-    def __init__(self, message: str, param: str | None = None, status: int | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        status: int | None = None,
+        reason: Reason | None = None,
+    ) -> None:
         super().__init__(message)
-        self.param = param
+        self.param, self.reason = param, reason
         self.status = status or self.status
 
     def body(self) -> dict[str, Any]:
         """In OpenAI's shape."""
-        kind = type(self).__name__
-        return {"message": str(self), "type": kind, "param": self.param, "code": self.status}
+        return {
+            "message": _encodable(str(self)),
+            "type": type(self).__name__,
+            "param": self.param and _encodable(self.param),
+            "code": self.status,
+            "reason": self.reason,
+        }
+
+
+def _encodable(text: str) -> str:
+    """A message may quote the request, and JSON can carry half of a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 class InvalidRequestError(APIError):
@@ -49,16 +73,19 @@ class ConflictError(APIError):
     status = 409
 
 
-def error_for(status: int, message: str, param: str | None = None) -> APIError:
+def error_for(
+    status: int, message: str, param: str | None = None, reason: Reason | None = None
+) -> APIError:
     kinds = {kind.status: kind for kind in APIError.__subclasses__()} | {403: AuthError}
-    return kinds.get(status, APIError)(message, param, status)
+    return kinds.get(status, APIError)(message, param, status, reason)
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError | Sequence[Any]) -> str:
     """Pydantic's first few complaints on one line, without echoing the input."""
+    problems = error.errors() if isinstance(error, ValidationError) else error
     return "; ".join(
         ": ".join(
             filter(None, [".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")])
         )
-        for e in error.errors()[:3]
+        for e in problems[:3]
     )

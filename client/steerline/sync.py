@@ -48,9 +48,14 @@ async def _cancel_other_tasks() -> None:
 
 class Client:
     def __init__(
-        self, url: str | None = None, api_key: str | None = None, timeout: float | None = None
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        *,
+        same_model: bool = True,
     ) -> None:
-        self._client = AsyncClient(url, api_key, timeout)
+        self._client = AsyncClient(url, api_key, timeout, same_model=same_model)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 

@@ -11,7 +11,8 @@ from typing import Any
 import httpx
 from pydantic_core import to_json
 
-from steerline.errors import UnreachableError, error_for
+from steerline.errors import ModelChangedError, UnreachableError, error_for
+from steerline.wire import FINGERPRINT
 
 RETRIES = 20  # about two minutes of a server that asks for one second
 
@@ -19,7 +20,11 @@ _certificates = cache(httpx.create_ssl_context)  # loading them takes longer tha
 
 
 class Transport:
-    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, timeout: float | None, same_model: bool = True
+    ) -> None:
+        self._same_model = same_model
+        self._fingerprint: str | None = None  # of the first answer
         self.url = url.rstrip("/").removesuffix("/v1")
         self.http = httpx.AsyncClient(
             base_url=self.url,
@@ -45,6 +50,7 @@ class Transport:
         )
         try:
             async with aclosing(await self._send_when_admitted(request)) as response:
+                self._check_model(response)
                 yield response
         except httpx.TransportError as error:
             raise UnreachableError(
@@ -57,12 +63,23 @@ class Transport:
         attempts = 0
         while not (response := await self.http.send(request, stream=True)).is_success:
             await response.aread()
+            if FINGERPRINT in response.headers:  # a proxy's own refusal has none
+                self._check_model(response)
             attempts += 1
             wait = response.headers.get("retry-after", "")
             if response.status_code not in (429, 503) or not wait.isdigit() or attempts > RETRIES:
                 raise _refusal(response)
             await asyncio.sleep(int(wait) * random.uniform(1, 1 + attempts))
         return response
+
+    def _check_model(self, response: httpx.Response) -> None:
+        found = response.headers.get(FINGERPRINT)
+        self._fingerprint = self._fingerprint or found
+        if self._same_model and found != self._fingerprint:
+            raise ModelChangedError(
+                f"The model at {self.url} has changed: its fingerprint was {self._fingerprint} and "
+                f"is now {found}. Serve the earlier model again to go on, or start afresh."
+            )
 
     async def call(
         self, method: str, path: str, body: Any = None, params: dict[str, Any] | None = None
@@ -83,6 +100,7 @@ class Transport:
 def _refusal(response: httpx.Response) -> Exception:
     try:
         error = json.loads(response.content)["error"]
-        return error_for(response.status_code, error["message"], error.get("param"))
+        details = error.get("param"), error.get("reason")
+        return error_for(response.status_code, error["message"], *details)
     except (ValueError, KeyError, TypeError):
         return error_for(response.status_code, f"HTTP {response.status_code}: {response.text:.300}")

@@ -22,6 +22,7 @@ from typing_extensions import TypedDict
 from steerline.errors import InvalidRequestError
 
 VECTOR_ID = r"[a-z0-9][a-z0-9_.-]{0,63}"
+FINGERPRINT = "x-model-fingerprint"  # the header that has `ServerInfo.fingerprint`
 MAX_ENTRIES = 64  # in one request's steering
 
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
@@ -139,7 +140,8 @@ class ServerInfo(BaseModel):
     vllm_version: str
     served_name: str  # what `model` is in a request
     model: ModelInfo
-    revision: str | None  # the checkpoint's commit on the hub, or a fingerprint of a folder
+    fingerprint: str  # of the weights, config, tokenizer, chat template and number formats
+    revision: str | None  # the checkpoint's commit on the hub, or a sampled hash of a folder
     dtype: str
     quantization: str | None
     max_model_len: int
@@ -196,7 +198,8 @@ class ErrorBody(BaseModel):
     message: str
     type: str
     param: str | None = None
-    code: int
+    code: int  # the HTTP status
+    reason: str | None = None  # an `errors.Reason`
 
 
 class BatchResult(BaseModel):
@@ -208,6 +211,7 @@ class BatchResult(BaseModel):
     steering: list[Receipt]
     usage: Usage = Usage()
     text: str | None = None
+    reasoning: str | None = None  # where the server has a reasoning parser
     token_ids: list[int] | None = None
     finish_reason: str | None = None
     choice_logprobs: list[float] | None = None

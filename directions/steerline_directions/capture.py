@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steerline import Activation, Client, InvalidRequestError, SteerlineError
-from steerline.terminal import track
+from steerline.cli.terminal import track
 from steerline_directions.corpus import Passage
 
 _CALLS_IN_FLIGHT = 3  # so that the server has the next chunk when it finishes one

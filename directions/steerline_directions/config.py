@@ -9,7 +9,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from steerline.errors import SteerlineError, explain
-from steerline_directions.tables import read_toml
+from steerline.kit.tables import read_toml
 
 DATA = Path(__file__).parent / "data"
 

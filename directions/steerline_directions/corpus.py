@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from steerline.errors import SteerlineError
+from steerline.kit.tables import MissingColumnError, Row, read_table
 from steerline_directions.config import DATA, slug
-from steerline_directions.tables import MissingColumnError, Row, read_table
 
 BUNDLED_STORIES = DATA / "stories.jsonl"
 NEUTRAL = "neutral"

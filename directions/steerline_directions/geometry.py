@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from steerline.kit.tables import TableError, read_table
 from steerline_directions.config import slug
-from steerline_directions.tables import TableError, read_table
 
 # A principal component's sign is arbitrary. It is set so that the first words lie above the second.
 _POLES = (

@@ -17,7 +17,7 @@ from cycler import cycler
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from steerline_directions.files import write_atomically
+from steerline.kit.files import write_atomically
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and which suit both themes.
 PALETTE = ("#2b8cd0", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bd1", "#a6761d")

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steerline import Client, ServerInfo, SteerlineError
-from steerline.terminal import track
+from steerline.cli.terminal import track
+from steerline.kit.files import write_atomically
 from steerline_directions import extraction, validation
 from steerline_directions.capture import Capture, capture
 from steerline_directions.config import Config
@@ -22,7 +23,6 @@ from steerline_directions.corpus import (
     read_stories,
 )
 from steerline_directions.destination import Destination
-from steerline_directions.files import write_atomically
 from steerline_directions.summary import FILE_NAME, LayerSummary, Recipe, Summary
 from steerline_directions.vector import Vector
 

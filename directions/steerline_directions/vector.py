@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Json, ValidationError
 
 from steerline.errors import SteerlineError, explain
+from steerline.kit.files import write_atomically
 from steerline.wire import ModelInfo
-from steerline_directions.files import write_atomically
 from steerline_directions.models import describe, mismatch
 
 FORMAT_VERSION = 1

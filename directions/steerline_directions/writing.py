@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from steerline import AsyncClient, BatchItem, SteerlineError
-from steerline.terminal import track
+from steerline.cli.terminal import track
+from steerline.kit.tables import read_table
 from steerline_directions.config import slug
 from steerline_directions.corpus import NEUTRAL
-from steerline_directions.tables import read_table
 
 if TYPE_CHECKING:
     from steerline_directions.claude import Claude

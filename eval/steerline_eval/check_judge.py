@@ -10,7 +10,7 @@ from typing import Any
 from scipy.stats import spearmanr
 
 from steerline.errors import SteerlineError
-from steerline_directions.tables import Row, read_table
+from steerline.kit.tables import Row, read_table
 from steerline_eval.affect import rubrics as affect
 from steerline_eval.cells import Verdict, turn
 from steerline_eval.endpoints import Address, connect

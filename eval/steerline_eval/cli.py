@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steerline.cli.options import ApiKey, Url, panel
 from steerline.errors import SteerlineError
-from steerline.options import ApiKey, Url, panel
 
 if TYPE_CHECKING:
     from steerline_eval.endpoints import Address

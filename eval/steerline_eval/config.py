@@ -16,8 +16,8 @@ from pydantic import (
 )
 
 from steerline.errors import SteerlineError, explain
+from steerline.kit.tables import read_toml
 from steerline.wire import Positions
-from steerline_directions.tables import read_toml
 
 T = TypeVar("T")
 

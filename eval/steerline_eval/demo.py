@@ -11,8 +11,8 @@ import typer
 from rich.console import Console
 
 from steerline import Client, Steer
+from steerline.cli.terminal import plain, side_by_side
 from steerline.launch import local_server
-from steerline.terminal import plain, side_by_side
 from steerline_eval.cli import JudgeKey, JudgeUrl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from steerline.errors import SteerlineError
-from steerline_directions.files import write_atomically
-from steerline_directions.tables import write_csv
+from steerline.kit.files import write_atomically
+from steerline.kit.tables import write_csv
 from steerline_eval.store import Store
 from steerline_eval.study import find_study
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from steerline_directions.tables import Row
+from steerline.kit.tables import Row
 from steerline_eval.cells import Item, encodable
 
 DATA = Path(__file__).parent / "data"

@@ -11,8 +11,8 @@ import rich.table
 from markupsafe import Markup
 from rich.console import Console
 
+from steerline.cli.terminal import plain
 from steerline.errors import SteerlineError
-from steerline.terminal import plain
 from steerline_directions.pages import chart, write_page
 from steerline_eval.cells import digest
 from steerline_eval.results import Findings, Results, Table

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from rich.progress import Progress
 
 from steerline import AsyncClient, SteerlineError
-from steerline.terminal import note, progress_bars
+from steerline.cli.terminal import note, progress_bars
 from steerline_eval.cells import Cell, Condition, Request, Verdict
 from steerline_eval.endpoints import Address, connect, find_judge
 from steerline_eval.estimate import rehearse

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from steerline.cli.options import parse_layers
 from steerline.errors import SteerlineError
-from steerline.options import parse_layers
 from steerline_server.api.guard import is_loopback
 from steerline_server.settings import ServerSettings
 
@@ -47,7 +47,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve MODEL with per-request steering. Any other flag goes to vLLM's engine."""
-    given = {name: context.params[name] for name in ServerSettings.model_fields}
+    given = {name: context.params.get(name) for name in ServerSettings.model_fields}
     settings = ServerSettings(**{name: value for name, value in given.items() if value is not None})
     settings.api_key = settings.api_key or os.environ.pop("VLLM_API_KEY", None)
     if model.startswith("-"):
@@ -67,7 +67,8 @@ def serve(
     settings.export()
     _prepare_environment(host)
 
-    from steerline_server.engine.start import start
+    import steerline_server.api.plugin  # noqa: F401  vLLM would only log a failure to import it
+    from steerline_server.engine.vllm.start import start
 
     flags = [model, "--host", host, "--port", str(port), *context.args]
     start(flags, layers, max_projections)

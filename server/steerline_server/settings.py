@@ -1,6 +1,7 @@
 """The API process's settings. They travel in the environment, so that vLLM never logs a key."""
 
 import os
+import time
 from pathlib import Path
 
 from pydantic import Field
@@ -18,6 +19,7 @@ class ServerSettings(BaseSettings):
     default_steering: str | None = None
     lock_steering: bool = False
     shared_trunk: bool = True
+    started: float = Field(default_factory=time.time)  # the same in every API process
 
     def export(self) -> None:
         for name, value in self.model_dump(exclude_none=True).items():

@@ -7,8 +7,8 @@ from importlib.resources import files
 import numpy as np
 import transformers
 
+from steerline.kit.tables import read_table
 from steerline_directions.models import default_layer
-from steerline_directions.tables import read_table
 from tests.benchmarks.contenders import Sweep
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"

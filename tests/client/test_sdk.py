@@ -132,6 +132,6 @@ def test_a_study_loads_no_providers_sdk_until_it_needs_one():
 
 
 def test_the_client_and_the_help_import_no_engine():
-    code = "import sys, steerline.cli, steerline_server.serve\n"
+    code = "import sys, steerline.cli.main, steerline_server.serve\n"
     code += "print({'torch', 'vllm'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

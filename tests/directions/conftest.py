@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from steerline.cli import main
+from steerline.cli.main import main
 
 
 @pytest.fixture

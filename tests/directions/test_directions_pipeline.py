@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from steerline import Client, SteerlineError, UnreachableError
+from steerline.kit.tables import write_csv
 from steerline_directions import pipeline
 from steerline_directions.corpus import BUNDLED_STORIES, read_stories
 from steerline_directions.report import write_report
-from steerline_directions.tables import write_csv
 from steerline_directions.vector import Vector
 
 CORPUS = read_stories(BUNDLED_STORIES)

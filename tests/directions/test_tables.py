@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steerline_directions.tables import TableError, read_table, write_csv
+from steerline.kit.tables import TableError, read_table, write_csv
 
 COLUMNS = {"text": ["story"], "emotion": ["label"]}
 A, B = {"emotion": "sad", "text": "Rain, again; no post."}, {"emotion": "calm", "text": "Tea"}

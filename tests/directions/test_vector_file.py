@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 from steerline import ModelInfo
-from steerline_directions.files import write_atomically
+from steerline.kit.files import write_atomically
 from steerline_directions.vector import Vector, VectorError
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "vector-v1.safetensors"

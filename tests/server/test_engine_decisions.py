@@ -14,17 +14,18 @@ from starlette.testclient import TestClient
 
 from steerline import InvalidRequestError, ModelInfo, Steer, SteerlineError
 from steerline_directions.vector import Vector
+from steerline_server.api.fingerprint import revision_of
 from steerline_server.api.guard import Guard
 from steerline_server.api.policy import Policy
-from steerline_server.api.revision import revision_of
 from steerline_server.api.scoring import branches
 from steerline_server.api.steering import Steerer
 from steerline_server.api.store import VectorStore
-from steerline_server.engine import cache_keys, hook, runner, sharing, support
-from steerline_server.engine.channel import read_order
+from steerline_server.engine import cache_keys, hook, sharing
 from steerline_server.engine.order import Edit, Layout, Order, Phase, Share
 from steerline_server.engine.routing import Router, Span, Tracked
-from steerline_server.engine.scheduler import AsyncScheduler, SteeringScheduler
+from steerline_server.engine.vllm import runner, support
+from steerline_server.engine.vllm.channel import read_order
+from steerline_server.engine.vllm.scheduler import AsyncScheduler, SteeringScheduler
 from steerline_server.settings import ServerSettings
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)

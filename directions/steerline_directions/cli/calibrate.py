@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from steerline import Client
-from steerline.options import ApiKey, Url
-from steerline.terminal import note
+from steerline.cli.options import ApiKey, Url
+from steerline.cli.terminal import note
 from steerline_directions import calibrate as method
 
 

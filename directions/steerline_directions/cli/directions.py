@@ -9,14 +9,14 @@ from typing import Annotated, Literal
 import typer
 
 from steerline import AsyncClient, Client, SteerlineError
-from steerline.options import ApiKey, Url, parse_layers
-from steerline.terminal import note
+from steerline.cli.options import ApiKey, Url, parse_layers
+from steerline.cli.terminal import note
+from steerline.kit.tables import read_table
 from steerline_directions import pipeline, writing
 from steerline_directions.answers import DEFAULT_MODEL
 from steerline_directions.cli.options import Layers, Replace
 from steerline_directions.config import DATA, Config, slug
 from steerline_directions.summary import Recipe
-from steerline_directions.tables import read_table
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Go from stories to vectors.")
 

@@ -11,12 +11,12 @@ import typer
 from rich.table import Table
 
 from steerline import Client, SteerlineError
-from steerline.options import ApiKey, Url, parse_layers
-from steerline.terminal import note, plain
+from steerline.cli.options import ApiKey, Url, parse_layers
+from steerline.cli.terminal import note, plain
+from steerline.kit.files import write_atomically
 from steerline.wire import check_vector_id
 from steerline_directions.cli.calibrate import calibrate
 from steerline_directions.cli.options import Layers, Replace
-from steerline_directions.files import write_atomically
 from steerline_directions.vector import Vector
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Manage steering vectors.")

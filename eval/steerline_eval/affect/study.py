@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from steerline.errors import SteerlineError
-from steerline_directions.tables import read_table
+from steerline.kit.tables import read_table
 from steerline_eval.affect import findings, wording
 from steerline_eval.affect.language import densities
 from steerline_eval.affect.rubrics import LABELS, PATTERNS, POST, TASKS, reply_case

@@ -15,9 +15,9 @@ from pydantic import ValidationError
 from yarl import URL
 
 from steerline import SteerlineError
-from steerline.options import ApiKey, panel
+from steerline.cli.options import ApiKey, panel
+from steerline.cli.terminal import plain
 from steerline.settings import Settings
-from steerline.terminal import plain
 from steerline_eval.load.plan import Plan
 from steerline_eval.load.report import SUFFIXES, Report
 from steerline_eval.load.stream import Target

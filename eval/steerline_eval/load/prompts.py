@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from steerline_directions.tables import Row, read_table
+from steerline.kit.tables import Row, read_table
 
 DEFAULT_OUTPUT_LEN = 128
 

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic_core import to_json
 from yarl import URL
 
-from steerline_directions.files import write_atomically
-from steerline_directions.tables import write_csv
+from steerline.kit.files import write_atomically
+from steerline.kit.tables import write_csv
 from steerline_eval.load.metrics import LATENCIES
 from steerline_eval.load.objective import Bracket, Result, brackets
 from steerline_eval.load.plan import AXES, Plan, Point

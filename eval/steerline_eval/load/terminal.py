@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from steerline.terminal import plain
+from steerline.cli.terminal import plain
 from steerline_eval.load.objective import Result
 from steerline_eval.load.plan import Point
 from steerline_eval.load.report import Report, figure

@@ -3,7 +3,7 @@
 from pathlib import Path
 from unicodedata import normalize
 
-from steerline_directions.tables import read_table
+from steerline.kit.tables import read_table
 from steerline_eval.cells import Item
 from steerline_eval.items import DATA, flag, identify, text
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from steerline.errors import SteerlineError
-from steerline_directions.files import write_atomically
+from steerline.kit.files import write_atomically
 from steerline_eval.cells import turn
 from steerline_eval.endpoints import Address, Endpoint, connect
 from steerline_eval.rubric import Form

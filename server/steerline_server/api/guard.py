@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from steerline.errors import APIError, AuthError, NotFoundError
+from steerline.wire import FINGERPRINT
 from steerline_server import limits
 from steerline_server.settings import ServerSettings
 
@@ -137,6 +138,8 @@ def _stamping(send: Send, request_id: bytes, service: Any) -> Send:
         if message["type"] == "http.response.start":
             status = message["status"]
             extra = {b"x-request-id": request_id, b"x-content-type-options": b"nosniff"}
+            if service:
+                extra[FINGERPRINT.encode()] = service.info.fingerprint.encode()
             if status in (429, 503):
                 extra[b"retry-after"] = b"1"
             kept = [pair for pair in message.get("headers", ()) if pair[0] not in extra]

@@ -4,28 +4,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI
 
-from steerline.errors import APIError, SteerlineError
+from steerline.errors import SteerlineError
 from steerline.wire import ServerInfo
 from steerline_directions.models import default_layer, short_name
-from steerline_server.api import (
-    about,
-    activations,
-    batch,
-    completions,
-    playground,
-    selfcheck,
-    vectors,
-)
-from steerline_server.api.adapter import Engine
+from steerline_server.api import selfcheck
 from steerline_server.api.guard import SERVED
 from steerline_server.api.metrics import Metrics
 from steerline_server.api.policy import Policy
+from steerline_server.api.routes import about, activations, batch, completions, playground, vectors
 from steerline_server.api.service import Service
 from steerline_server.api.steering import Steerer
 from steerline_server.api.store import VectorStore
+from steerline_server.api.vllm.engine import Engine
+from steerline_server.api.vllm.errors import answer_refusals
+from steerline_server.api.vllm.identity import fingerprint_of
 from steerline_server.api.window import Window
 from steerline_server.settings import ServerSettings
 
@@ -38,13 +32,13 @@ class Plugin:
         app.router.routes[:] = [r for r in app.routes if SERVED.fullmatch(getattr(r, "path", ""))]
         for routes in (completions, batch, activations, vectors, about, playground):
             app.include_router(routes.router)
-        app.exception_handler(APIError)(_refuse)
+        answer_refusals(app)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         """The guard lets nothing through until the last line has run."""
         settings, metrics = ServerSettings(), Metrics()
         engine = Engine(engine_client, state, metrics)
-        info = _describe(engine, settings)
+        info = _describe(engine, settings, fingerprint_of(engine_client, state, settings.started))
         home = Path("~/.steerline/vectors", short_name(args.model))
         store = VectorStore((settings.vector_dir or home).expanduser(), engine.model)
         store.scan()
@@ -55,7 +49,7 @@ class Plugin:
         state.steerline = Service(info, engine, store, steerer, policy, window, metrics)
 
 
-def _describe(engine: Engine, settings: ServerSettings) -> ServerInfo:
+def _describe(engine: Engine, settings: ServerSettings, fingerprint: str) -> ServerInfo:
     layers, model = engine.layout.layers, engine.model
     if settings.layer not in (None, *layers):
         raise SteerlineError(
@@ -68,6 +62,7 @@ def _describe(engine: Engine, settings: ServerSettings) -> ServerInfo:
         vllm_version=engine.version,
         served_name=engine.names()[0],
         model=model,
+        fingerprint=fingerprint,
         revision=engine.revision,
         dtype=engine.dtype,
         quantization=engine.quantization,
@@ -77,7 +72,3 @@ def _describe(engine: Engine, settings: ServerSettings) -> ServerInfo:
         shared_trunk=settings.shared_trunk and engine.can_share,
         sampling_defaults=engine.sampling_defaults,
     )
-
-
-async def _refuse(_: Request, error: APIError) -> JSONResponse:
-    return JSONResponse({"error": error.body()}, error.status)

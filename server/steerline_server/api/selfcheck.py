@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from steerline.errors import SteerlineError
-from steerline_server.api.adapter import Engine, Prompt, reading_params
+from steerline_server.api.vllm.engine import Engine, Prompt, reading_params
 from steerline_server.engine.order import Edit, Order, Phase, Projection, Share
 
 LENGTH = 12  # shorter than a KV block, so the prefix cache plays no part

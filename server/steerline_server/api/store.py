@@ -10,8 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from steerline.errors import APIError, ConflictError, InvalidRequestError, NotFoundError
+from steerline.kit.files import write_atomically
 from steerline.wire import ModelInfo, VectorInfo, check_vector_id, is_vector_id
-from steerline_directions.files import write_atomically
 from steerline_directions.models import mismatch, short_name
 from steerline_directions.vector import Vector, VectorError
 from steerline_server import limits
@@ -62,7 +62,9 @@ class VectorStore:
             stored = self._hashed(digest)
         if stored is None:
             raise NotFoundError(
-                f"There is no vector {reference[:100]!r}. GET /v1/vectors lists them.", "vector_id"
+                f"There is no vector {reference[:100]!r}. GET /v1/vectors lists them.",
+                "vector_id",
+                reason="unknown_vector",
             )
         return stored
 
@@ -94,7 +96,9 @@ class VectorStore:
         try:
             self._path(vector_id).unlink()
         except FileNotFoundError:
-            raise NotFoundError(f"There is no vector {vector_id!r}.") from None
+            raise NotFoundError(
+                f"There is no vector {vector_id!r}.", reason="unknown_vector"
+            ) from None
 
     @contextmanager
     def _locked(self, mode: int) -> Iterator[None]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from steerline_directions.tables.rows import Row, Schema, TableError, is_blank
+from steerline.kit.tables.rows import Row, Schema, TableError, is_blank
 
 
 def json_rows(path: Path, text: str, schema: Schema) -> Iterator[Row]:

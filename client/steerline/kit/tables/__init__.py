@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from steerline.errors import SteerlineError
-from steerline_directions.tables.delimited import delimited_rows, find_header
-from steerline_directions.tables.json_rows import json_rows
-from steerline_directions.tables.rows import (
+from steerline.kit.tables.delimited import delimited_rows, find_header
+from steerline.kit.tables.json_rows import json_rows
+from steerline.kit.tables.rows import (
     MAX_BYTES,
     Columns,
     MissingColumnError,
@@ -24,7 +24,7 @@ from steerline_directions.tables.rows import (
     Schema,
     TableError,
 )
-from steerline_directions.tables.writer import write_csv
+from steerline.kit.tables.writer import write_csv
 
 __all__ = ["MissingColumnError", "Row", "TableError", "read_table", "read_toml", "write_csv"]
 

@@ -14,12 +14,13 @@ from pydantic_core import to_json
 from steerline.errors import APIError, InvalidRequestError, explain
 from steerline.wire import BatchItem, Sampling, Steering
 from steerline_server import limits
-from steerline_server.api import adapter, scoring
-from steerline_server.api.adapter import Prompt
-from steerline_server.api.completions import split_model
+from steerline_server.api import scoring
+from steerline_server.api.routes.completions import split_model
 from steerline_server.api.service import Served, Service
 from steerline_server.api.steering import Entry
 from steerline_server.api.streaming import ClosingStream
+from steerline_server.api.vllm import engine as adapter
+from steerline_server.api.vllm.engine import Prompt
 from steerline_server.api.window import Job
 from steerline_server.engine.order import Order, Share
 
@@ -132,6 +133,7 @@ class _Batch:
                 f"The prompt and a choice take {length} tokens, and the model's context is "
                 f"{engine.max_length}.",
                 "choices",
+                reason="context_length_exceeded",
             )
         return partial(self._score, prompt, scoring.branches(len(prompt.tokens), choices))
 

@@ -12,17 +12,18 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from steerline_server.engine import hook, kernels, runner, sharing
-from steerline_server.engine.channel import Report, read_layout, read_order
+from steerline_server.engine import hook, sharing
 from steerline_server.engine.readout import Readouts
 from steerline_server.engine.routing import Router, Span, Tracked, logit_rows, steered_layers
 from steerline_server.engine.step import Step
+from steerline_server.engine.vllm import kernels, runner
+from steerline_server.engine.vllm.channel import StepResults, read_layout, read_order
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
 
-    from steerline_server.engine.cpu_attention import AttendOnce
     from steerline_server.engine.cpu_hook import call_out
+    from steerline_server.engine.vllm.cpu_attention import AttendOnce
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -56,7 +57,7 @@ class SteeringWorker(Worker):
         self._tracked: dict[str, Tracked] = {}
         self._sharing = False
         self._for_this_step = ExitStack()
-        self._report = Report()
+        self._results = StepResults()
         runner.watch_batches(self.model_runner, self._on_batch)
         self._profile_an_uncompiled_step(dict.fromkeys(layout.layers[:1], layout.projections))
 
@@ -69,7 +70,7 @@ class SteeringWorker(Worker):
     @torch.inference_mode()
     def execute_model(self, scheduled: Any) -> Any:
         self._track(scheduled)
-        self._report = Report()
+        self._results = StepResults()
         spans = self._bulk_spans(scheduled)
         self._sharing = bool(self._attention) and sharing.pays(spans, self._blocks, *self._price())
         capturing = any(span.request and span.request.order.capture for span in spans)
@@ -78,15 +79,15 @@ class SteeringWorker(Worker):
                 stack.enter_context(self._detour(Step(self._tables, {}, self._attention)))
             output = super().execute_model(scheduled)
         if scheduled.total_num_scheduled_tokens:
-            self._report.readouts = self._readouts.finish(self._logits_at)
+            self._results.readouts = self._readouts.finish(self._logits_at)
         return output
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with runner.seeds_set_aside(self.model_runner):
             output = super().sample_tokens(*args, **kwargs)
         result = runner.model_output(output)
-        if (self._report.readouts or self._report.rows_saved) and result and result.req_ids:
-            result.pooler_output = [self._report]  # unused by a model that generates
+        if (self._results.readouts or self._results.rows_saved) and result and result.req_ids:
+            result.pooler_output = [self._results]  # unused by a model that generates
         return output
 
     def execute_dummy_batch(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +152,7 @@ class SteeringWorker(Worker):
         elif self._sharing:
             stages = sharing.plan(spans, self._blocks)
             step.share(stages, self._to_device)
-            self._report.rows_saved = sharing.rows_saved(stages)
+            self._results.rows_saved = sharing.rows_saved(stages)
             if self._final_block is not None and not captures:
                 rows = self._to_device(logit_rows(spans))
                 self._for_this_step.enter_context(step.only_for_logits(self._final_block, rows))

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 
 from steerline.errors import NotFoundError
 
-FOLDER = Path(__file__).parents[1] / "playground"
+FOLDER = Path(__file__).parents[2] / "playground"
 TYPES = {
     ".html": "text/html",
     ".css": "text/css",

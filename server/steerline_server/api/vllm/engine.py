@@ -12,12 +12,11 @@ from typing import Any
 import msgspec
 import numpy as np
 import vllm
-from pydantic import PrivateAttr, ValidationError
+from pydantic import PrivateAttr
 from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.api_router import create_completion
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.entrypoints.serve.utils.api_utils import (
     get_max_tokens,
     validate_json_request,
@@ -27,13 +26,14 @@ from vllm.exceptions import QueueOverflowError
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from steerline.errors import APIError, InvalidRequestError, error_for, explain
+from steerline.errors import APIError, InvalidRequestError
 from steerline.wire import ModelInfo, Steering
+from steerline_server.api.fingerprint import revision_of
 from steerline_server.api.metrics import Metrics
-from steerline_server.api.revision import revision_of
-from steerline_server.engine.channel import attach_order, read_layout
+from steerline_server.api.vllm.errors import as_api_error, from_body
 from steerline_server.engine.order import KEY, Order
-from steerline_server.engine.support import can_share
+from steerline_server.engine.vllm.channel import attach_order, read_layout
+from steerline_server.engine.vllm.support import can_share
 
 __all__ = [
     "ChatRequest",
@@ -163,7 +163,7 @@ class Engine:
                 )
                 rendered = await serving.online_renderer.render_completion(request)
             if error := getattr(rendered, "error", None):
-                raise error_for(error.code, error.message, error.param)
+                raise from_body(error.code, error.message, error.param)
             [extras] = rendered[1] if "messages" in fields else rendered
             tokens, params = extras["prompt_token_ids"], None
             if generate:
@@ -179,7 +179,7 @@ class Engine:
             extras = {name: value for name, value in extras.items() if name != "arrival_time"}
             return Prompt(tokens, extras, params, serving._maybe_get_adapters(request))
         except Exception as error:
-            raise _as_api_error(error) from error
+            raise as_api_error(error) from error
 
     async def run(self, prompt: Prompt, order: Order) -> Output:
         """One request to its end. Cancelling this frees the engine's work."""
@@ -197,7 +197,7 @@ class Engine:
             except QueueOverflowError:  # interactive traffic has filled the queue
                 await asyncio.sleep(0.5)
             except Exception as error:
-                raise _as_api_error(error) from error
+                raise as_api_error(error) from error
         reply = last.outputs[0]
         if reply.finish_reason in ("abort", "error"):
             raise APIError("The engine stopped before this request was finished.", status=503)
@@ -254,12 +254,3 @@ def reading_params(steps: int = 1) -> Any:
         output_kind=RequestOutputKind.FINAL_ONLY,
         skip_clone=True,
     )
-
-
-def _as_api_error(error: Exception) -> APIError:
-    if isinstance(error, APIError):
-        return error
-    if isinstance(error, ValidationError):
-        return InvalidRequestError(explain(error))
-    body = create_error_response(error).error
-    return error_for(body.code, body.message, body.param)

@@ -11,7 +11,7 @@ from steerline.errors import SteerlineError
 COMMANDS = {
     "serve": ("steerline_server.serve:app", "Serve a model with steering."),
     "vectors": ("steerline_directions.cli.vectors:app", "Manage, convert and combine vectors."),
-    "chat": ("steerline.chat:chat", "Chat, steered and unsteered side by side."),
+    "chat": ("steerline.cli.chat:chat", "Chat, steered and unsteered side by side."),
     "directions": ("steerline_directions.cli.directions:app", "Go from stories to vectors."),
     "eval": ("steerline_eval.cli:app", "Run, judge and report a study."),
     "load": ("steerline_eval.load.cli:load", "Load-test an OpenAI-compatible server."),

@@ -13,10 +13,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from steerline_server.engine import cache_keys
-from steerline_server.engine.channel import read_order
 from steerline_server.engine.order import KEY
 from steerline_server.engine.sharing import worth_waiting_for
 from steerline_server.engine.swap import swapped
+from steerline_server.engine.vllm.channel import read_order
 
 _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
@@ -61,9 +61,9 @@ class SteeringScheduler(Scheduler):
 
     def update_from_output(self, scheduled: Any, output: Any) -> Any:
         if output.pooler_output:
-            [report], output.pooler_output = output.pooler_output, None
-            self._rows_saved += report.rows_saved
-            self._bulk.update((i, r) for i, r in report.readouts.items() if i in self._bulk)
+            [results], output.pooler_output = output.pooler_output, None
+            self._rows_saved += results.rows_saved
+            self._bulk.update((i, r) for i, r in results.readouts.items() if i in self._bulk)
         return super().update_from_output(scheduled, output)
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

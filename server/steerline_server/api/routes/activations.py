@@ -16,10 +16,10 @@ from pydantic_core import to_json
 from steerline.errors import APIError, InvalidRequestError, error_for
 from steerline.wire import MAX_ENTRIES, Message, Pooling, Steering
 from steerline_server import limits
-from steerline_server.api import adapter
-from steerline_server.api.adapter import Prompt
 from steerline_server.api.service import Served, Service
 from steerline_server.api.steering import unit, usable
+from steerline_server.api.vllm import engine as adapter
+from steerline_server.api.vllm.engine import Prompt
 from steerline_server.api.window import Job
 from steerline_server.engine.order import Capture, Order
 
@@ -110,7 +110,9 @@ class _Reader:
             try:
                 prompt = await self.engine.render(fields | {"max_tokens": 1}, generate=False)
             except APIError as error:
-                raise error_for(error.status, f"Input {index}: {error}", "input") from None
+                raise error_for(
+                    error.status, f"Input {index}: {error}", "input", error.reason
+                ) from None
             if not 0 <= self._first(prompt) < len(prompt.tokens):
                 raise InvalidRequestError(
                     f"Input {index} has {len(prompt.tokens)} tokens, so none is left after "

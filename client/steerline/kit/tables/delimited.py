@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from steerline_directions.tables.rows import MAX_BYTES, Row, Schema, TableError, is_blank
+from steerline.kit.tables.rows import MAX_BYTES, Row, Schema, TableError, is_blank
 
 _HEADER_WITHIN = 50  # lines
 _TOTAL = re.compile(r"\s*(grand )?totals?\b[\W\d]*", re.IGNORECASE)

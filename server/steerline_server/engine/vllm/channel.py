@@ -11,7 +11,7 @@ _decoder = msgspec.msgpack.Decoder(Order)
 
 
 @dataclass
-class Report:
+class StepResults:
     """What a step's worker tells the scheduler."""
 
     readouts: dict[str, bytes] = field(default_factory=dict)  # float32, by request

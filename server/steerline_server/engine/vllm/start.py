@@ -16,7 +16,7 @@ from steerline.errors import SteerlineError
 from steerline.launch import free_port
 from steerline_server import limits
 from steerline_server.engine.order import KEY, Layout
-from steerline_server.engine.support import refusals
+from steerline_server.engine.vllm.support import refusals
 
 DEFAULTS = {
     "max_num_seqs": 256,  # each has a slot in the tables
@@ -51,8 +51,8 @@ def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) ->
     if current_platform.is_cpu():
         _fit_a_cpu(args)
     layout = _layout(args, layers, projections)
-    args.worker_cls = "steerline_server.engine.worker.SteeringWorker"
-    args.scheduler_cls = "steerline_server.engine.scheduler.SteeringScheduler"
+    args.worker_cls = "steerline_server.engine.vllm.worker.SteeringWorker"
+    args.scheduler_cls = "steerline_server.engine.vllm.scheduler.SteeringScheduler"
     args.additional_config = {**(args.additional_config or {}), KEY: dataclasses.asdict(layout)}
     args.middleware = [*args.middleware, "steerline_server.api.guard.Guard"]
     command.cmd(args)

@@ -8,12 +8,13 @@ from typing import Any
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from steerline.errors import InvalidRequestError, NotFoundError, error_for
+from steerline.errors import InvalidRequestError, NotFoundError
 from steerline.wire import Steer
 from steerline_server import limits
-from steerline_server.api import adapter
 from steerline_server.api.service import Served, Service
 from steerline_server.api.steering import Entry
+from steerline_server.api.vllm import engine as adapter
+from steerline_server.api.vllm.errors import from_body
 from steerline_server.engine.order import KEY
 
 router = APIRouter(dependencies=[Depends(adapter.validate_json_request)])
@@ -37,7 +38,11 @@ def split_model(name: str | None, service: Service) -> tuple[str | None, Sequenc
         return name, None
     model = max((known for known in names if name.startswith(f"{known}:")), key=len, default=None)
     if model is None:
-        raise NotFoundError(f"There is no model {name[:200]!r}; this is {names[0]!r}.", "model")
+        raise NotFoundError(
+            f"There is no model {name[:200]!r}; this is {names[0]!r}.",
+            "model",
+            reason="unknown_model",
+        )
     steering = name.removeprefix(f"{model}:")
     if steering in service.policy.presets:
         return model, service.policy.presets[steering]
@@ -105,7 +110,7 @@ async def _first_chunk(chunks: Any, raw_request: Request) -> str:
     if chunk.startswith('data: {"error"'):
         await chunks.aclose()
         error = json.loads(chunk.removeprefix("data: "))["error"]
-        raise error_for(error["code"], error["message"], error["param"])
+        raise from_body(error["code"], error["message"], error["param"])
     return chunk
 
 

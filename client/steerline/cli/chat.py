@@ -8,10 +8,10 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
+from steerline.cli.options import ApiKey, Url
+from steerline.cli.terminal import side_by_side
 from steerline.client import AsyncClient
-from steerline.options import ApiKey, Url
 from steerline.sync import Client
-from steerline.terminal import side_by_side
 from steerline.wire import Message, Sampling, Steer
 
 

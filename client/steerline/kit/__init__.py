@@ -1,0 +1,1 @@
+"""What every tool needs. The SDK imports none of it."""

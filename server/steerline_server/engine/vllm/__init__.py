@@ -1,0 +1,1 @@
+"""The only part of the engine that knows vLLM: its worker, runners, scheduler and settings."""
