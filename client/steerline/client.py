@@ -9,7 +9,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from steerline.errors import InvalidRequestError, NotSteeredError, UnreachableError, error_for
+from steerline.errors import InvalidRequestError, UnreachableError, error_for
+from steerline.receipts import Condition, check_receipt, entries_of
 from steerline.settings import Settings
 from steerline.transport import Transport
 from steerline.wire import (
@@ -22,13 +23,10 @@ from steerline.wire import (
     Reply,
     Sampling,
     ServerInfo,
-    Steer,
     VectorInfo,
     check_vector_id,
     conversation,
 )
-
-Condition = Steer | Sequence[Steer]
 
 
 class AsyncClient:
@@ -103,7 +101,7 @@ class AsyncClient:
         body = {"messages": conversation(messages), "steering": steering, **_known(sampling)}
         response = json.loads(await self._transport.call("POST", "/v1/chat/completions", body))
         text = response["choices"][0]["message"]["content"]
-        return _reply(response, text, _receipt(response, steering))
+        return _reply(response, text, check_receipt(response, steering))
 
     async def complete(
         self,
@@ -114,7 +112,7 @@ class AsyncClient:
         """Continue text or token IDs, with no chat template."""
         body = {"prompt": prompt, "steering": steering, **_known(sampling)}
         response = json.loads(await self._transport.call("POST", "/v1/completions", body))
-        return _reply(response, response["choices"][0]["text"], _receipt(response, steering))
+        return _reply(response, response["choices"][0]["text"], check_receipt(response, steering))
 
     async def chat_stream(
         self,
@@ -133,8 +131,8 @@ class AsyncClient:
                 if line.startswith(b"data: "):
                     chunk = json.loads(line.removeprefix(b"data: "))
                     if error := chunk.get("error"):
-                        raise error_for(error["code"], error["message"])
-                    receipt = receipt or _receipt(chunk, steering)
+                        raise error_for(error["code"], error["message"], error.get("param"))
+                    receipt = check_receipt(chunk, steering) if receipt is None else receipt
                     if chunk["choices"]:
                         yield _reply(chunk, chunk["choices"][0]["delta"].get("content"), receipt)
         raise UnreachableError("The server stopped before the reply was finished.")
@@ -164,8 +162,10 @@ class AsyncClient:
                     return
                 result = BatchResult.model_validate(cell)
                 if not result.error:
-                    asked = sweep[result.condition] if sweep else None
-                    _receipt(cell, asked or requests[result.index].get("steering"))
+                    asked: Condition | None = requests[result.index].get("steering")
+                    if sweep:
+                        asked = entries_of(asked) + entries_of(sweep[result.condition])
+                    check_receipt(cell, asked)
                 yield result
         raise UnreachableError("The server stopped before the batch was finished.")
 
@@ -191,7 +191,7 @@ class AsyncClient:
             "encoding_format": "base64",
         }
         response = json.loads(await self._transport.call("POST", "/v1/activations", body))
-        _receipt(response, steering)
+        check_receipt(response, steering)
         return [Activation.model_validate(item) for item in response["data"]]
 
 
@@ -206,15 +206,6 @@ def _known(sampling: Sampling) -> Sampling:
     if unknown := set(sampling) - set(Sampling.__annotations__):
         raise InvalidRequestError(f"{min(unknown)!r} is not a setting; see `steerline.Sampling`.")
     return sampling
-
-
-def _receipt(response: dict[str, Any], asked: Condition | None) -> list[Receipt]:
-    if asked and not response.get("steering"):
-        raise NotSteeredError(
-            "The response has no steering receipt, so it may be unsteered. Check that the URL "
-            "is a Steerline server and that no proxy drops the `steering` field."
-        )
-    return [Receipt.model_validate(entry) for entry in response.get("steering", [])]
 
 
 def _reply(response: dict[str, Any], text: str | None, receipt: list[Receipt]) -> Reply:

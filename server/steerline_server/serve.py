@@ -65,7 +65,7 @@ def serve(
     if not importlib.util.find_spec("vllm"):
         raise SteerlineError("Serving needs vLLM. Install Steerline's gpu or cpu extra.")
     settings.export()
-    _prepare_environment(host)
+    _prepare_environment()
 
     import steerline_server.api.plugin  # noqa: F401  vLLM would only log a failure to import it
     from steerline_server.engine.vllm.start import start
@@ -74,7 +74,7 @@ def serve(
     start(flags, layers, max_projections)
 
 
-def _prepare_environment(host: str) -> None:
+def _prepare_environment() -> None:
     """vLLM reads some of these on import."""
     from importlib.metadata import entry_points
 
@@ -85,5 +85,9 @@ def _prepare_environment(host: str) -> None:
     os.environ.pop("VLLM_API_KEY", None)
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as `vllm serve` does
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    if is_loopback(host):
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    # Data-parallel API processes would give up after ten minutes, in the middle of a download.
+    os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(24 * 3600))
+    # PyTorch would build its kernels in the temporary folder, which may be mounted noexec.
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm")
+    caches = Path(os.environ.get("VLLM_CACHE_ROOT") or caches).expanduser()
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "inductor"))

@@ -19,7 +19,7 @@ from steerline.launch import local_server
 from steerline_eval.load.metrics import summarise
 from steerline_eval.load.stream import Request, Target
 from steerline_eval.load.traffic import send
-from steerline_server.engine.vllm.start import CPU_MEMORY
+from steerline_server.engine.vllm.host import CPU_MEMORY
 from tests.support.stacks import built, on_gpu, pip, stock_vllm_env
 
 FLAGS = "--dtype bfloat16 --max-model-len 4096 --max-num-seqs 256 --max-num-batched-tokens 8192"

@@ -7,7 +7,7 @@ DEPTH, WIDTH = 6, 64
 
 
 def tiny_checkpoint(kind):
-    """`kind` is qwen2, qwen3, mistral, gemma3_text or gemma3, the multimodal wrapper."""
+    """`kind` is qwen2, qwen3, mistral, gemma3_text, gemma3 (the multimodal wrapper) and so on."""
     return str(built(f"checkpoints/tiny-{kind}", lambda folder: _write(kind, folder)))
 
 
@@ -31,7 +31,11 @@ def _write(kind, folder):
     }
     if kind.startswith("gemma3"):
         text |= {"sliding_window": 64, "query_pre_attn_scalar": 32}
-    if kind == "qwen2":  # vLLM derives its head size from the width
+    if kind == "qwen3_moe":
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    if kind == "cohere":
+        text |= {"logit_scale": 1.0}
+    if kind in ("qwen2", "cohere"):  # vLLM derives its head size from the width
         text |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     torch.manual_seed(0)
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOL)

@@ -13,14 +13,16 @@ ENV = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "1"}
 
 
 @contextmanager
-def serve(model, folder, *flags, compiled=False, env=None):
-    """In float32, where batch shape does not change the answer."""
-    arguments = [model, "--vector-dir", str(folder / "vectors"), "--dtype", "float32"]
+def serve(model, folder, *flags, compiled=False, env=None, dtype="float32"):
+    """By default in float32, where batch shape does not change the answer."""
+    arguments = [model, "--vector-dir", str(folder / "vectors"), "--dtype", dtype]
     arguments += ["--max-model-len", "2048", *([] if compiled else ["--enforce-eager"])]
     if on_gpu():  # several servers share the card
         arguments += ["--gpu-memory-utilization", "0.1"]
     environment = ENV | (env or {})
-    with local_server([*arguments, *flags], folder / "server.log", env=environment) as server:
+    with local_server(
+        [*arguments, *flags], folder / "server.log", env=environment, timeout=900
+    ) as server:
         yield server
 
 

@@ -39,12 +39,14 @@ class Guard:
         self.settings = ServerSettings()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        service = getattr(scope["app"].state, "steerline", None)
         if scope["type"] == "lifespan":
+            if service:
+                service.engine.limit_lingering()
             return await self.app(scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-        service = getattr(scope["app"].state, "steerline", None)
         send = _stamping(send, _request_id(scope, headers), service)
         try:
             if service is None:  # vLLM only logs a plugin's failure, and would serve unsteered
@@ -52,8 +54,10 @@ class Guard:
             path = scope["path"].removeprefix(scope.get("root_path", ""))
             self._admit(scope, path, headers)
             service.engine.refuse_if_stopping()
-            most = limits.VECTOR_BYTES if path.startswith("/v1/vectors") else limits.BODY_BYTES
-            receive = await _read_body(receive, int(headers.get("content-length", 0)), most)
+            if scope["method"] in ("POST", "PUT"):  # any other body is dropped unread
+                vector = path.startswith("/v1/vectors")
+                most = limits.VECTOR_BYTES if vector else limits.BODY_BYTES
+                receive = await _read_body(receive, int(headers.get("content-length", 0)), most)
         except APIError as error:
             body = json.dumps({"error": error.body()}).encode()
             head = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]

@@ -45,7 +45,8 @@ class Plugin:
         steerer = Steerer(engine.layout, engine.dtype)
         policy = Policy.load(settings, steerer, store.get)
         await selfcheck.check(engine, info.shared_trunk)
-        window = Window(2 * engine.layout.slots * engine.replicas + 64)
+        # Enough to keep every slot busy, but half of the queue is always left for chats.
+        window = Window(min(2 * engine.layout.slots * engine.replicas + 64, engine.queue // 2) or 1)
         state.steerline = Service(info, engine, store, steerer, policy, window, metrics)
 
 

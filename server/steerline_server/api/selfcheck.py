@@ -1,63 +1,103 @@
-"""Before serving, prove on the real engine path that the hook is there.
+"""Before serving, measure on the real engine path that steering arrives at its full size.
 
-A stale compile cache or an unusual architecture drops a hook without any error.
+A stale compile cache or an unusual architecture drops or distorts a hook without any error. So
+each steerable layer gets a probe twice, by the path that requests take and by the plain one of
+`engine/reference.py`, and both must move the log-probabilities alike.
 """
 
 import asyncio
-from dataclasses import replace
+import logging
+from collections.abc import Iterable
 
 import numpy as np
 
 from steerline.errors import SteerlineError
-from steerline_server.api.vllm.engine import Engine, Prompt, reading_params
+from steerline_server.api.vllm.engine import Engine
+from steerline_server.api.vllm.prompts import Prompt, reading_params
 from steerline_server.engine.order import Edit, Order, Phase, Projection, Share
 
-LENGTH = 12  # shorter than a KV block, so the prefix cache plays no part
-NORM = 1e4  # felt by any model, and within float16
+logger = logging.getLogger("vllm.steerline")
+
+LENGTH = 8  # shorter than a KV block, so the prefix cache plays no part
+WATCHED = 64  # tokens, at each position
+SIZE = 0.5  # of the stream's norm: well above rounding, and not so large that more looks the same
+# How far the two paths may differ, as a share of the probe's effect.
+EXACT, ROUNDED = 0.02, 0.3  # in float32; in anything narrower
+
+Probe = tuple[Edit, bytes]  # and its rows
 
 
 async def check(engine: Engine, share: bool) -> None:
-    random = np.random.default_rng(0)
-    tokens, watched = random.integers(engine.vocabulary, size=(2, LENGTH)).tolist()
-    direction = random.normal(size=engine.layout.width)
-    direction /= np.linalg.norm(direction)
-    rows = np.array([0 * direction, NORM * direction, direction], np.float32).tobytes()
+    meter = _Meter(engine)
+    [plain] = await meter.read([None], reference=True)
+    norms = await engine.stream_norms()
+    if lost := sorted(set(range(engine.model.depth or 0)) - set(norms)):
+        raise _failure(f"the hook on layer {lost[0]} did not run (weight offloading removes it)")
+    probes = meter.probes(norms)
+    expected = await meter.read(probes.values(), reference=True)
+    effects = _distance(expected, plain)  # [probes, positions]
+    errors = _distance(await meter.read(probes.values()), expected) / effects
+    # Medians, since in 16 bits a mixture of experts now and then picks another expert.
+    prefills = dict(zip(probes, np.median(errors[:, :-1], 1), strict=True))
+    found = {f"{name}, in a prefill,": error for name, error in prefills.items()}
+    found["a probe in a decoding step"] = np.median(errors[:, -1])
+    if share:  # several, since the first request may have a step to itself
+        siblings = await meter.read([*probes.values()][-1:] * 3 + [None] * 3, share=Share.ALWAYS)
+        errors = _distance(siblings, np.repeat([expected[-1], plain], 3, 0)) / effects[-1]
+        found["a probe on the shared trunk (see --no-shared-trunk)"] = np.median(errors, 1).max()
+    allowed = EXACT if engine.exact else ROUNDED
+    for what, error in found.items():
+        if not error <= allowed:
+            raise _failure(f"{what} is off by {error:.0%} of its effect, and {allowed:.0%} passes")
+    logger.info("Self-check passed: probes are within %.2g of their effect.", max(found.values()))
 
-    async def logprobs(edit: Edit | None, at: int, share: Share = Share.NEVER) -> np.ndarray:
-        """Steer from position `at` on and read there: the prompt's end, or the first decode."""
-        phase = Phase((edit,), repr(edit).encode()) if edit else Phase()
-        scores = tuple((at, token) for token in watched)
-        order = Order(rows if edit else b"", Phase(), phase, at, True, share, scores=scores)
-        prompt = Prompt(tokens, {"type": "token"}, reading_params(at - LENGTH + 2))
-        return (await engine.run(prompt, order)).readout
 
-    first, last = engine.layout.layers[0], engine.layout.layers[-1]
-    add = Edit(first, (), 1)
-    probes = [add, replace(add, layer=last)]
-    if engine.layout.projections:
-        probes.append(Edit(last, (Projection(2, 1, NORM, NORM),), None))
-    for step, at in (("decode", LENGTH), ("prefill", LENGTH - 1)):
-        plain = await logprobs(None, at)
-        noise = _distance(plain, await logprobs(replace(add, add=0), at))
-        steered = await asyncio.gather(*(logprobs(probe, at) for probe in probes))
-        effect = min(_distance(plain, result) for result in steered)
-        if not effect > max(0.01, 10 * noise):
-            raise _failure(
-                f"in a {step} step a probe moved the logits by {effect:.3g} and zero by {noise:.3g}"
+class _Meter:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._random = engine, np.random.default_rng(0)
+        ordinary = min(engine.vocabulary, 20_000)  # special tokens may stand for an image
+        *self._tokens, self._next = self._random.integers(
+            ordinary // 20, ordinary, LENGTH + 1
+        ).tolist()
+        watched = self._random.integers(engine.vocabulary, size=WATCHED).tolist()
+        # The first token is left alone: its norm is about 100 times the others'.
+        self._scores = tuple((at, token) for at in range(1, LENGTH + 1) for token in watched)
+
+    def probes(self, norms: dict[int, float]) -> dict[str, Probe]:
+        """An add on every steerable layer, and a clamp on the middle one."""
+        layout, probes = self._engine.layout, {}
+        unit = self._random.normal(size=layout.width).astype(np.float32)
+        unit /= np.linalg.norm(unit)
+        for layer in layout.layers:
+            add = SIZE * norms[layer] * unit
+            probes[f"an add at layer {layer}"] = Edit(layer, (), 0), add.tobytes()
+        if layout.projections:
+            layer = layout.layers[len(layout.layers) // 2]
+            clamp = Projection(0, 1, SIZE * norms[layer], SIZE * norms[layer])
+            probes[f"a clamp at layer {layer}"] = Edit(layer, (clamp,), None), unit.tobytes()
+        return probes
+
+    async def read(
+        self, probes: Iterable[Probe | None], reference: bool = False, share: Share = Share.NEVER
+    ) -> np.ndarray:
+        """Log-probabilities, [probes, positions, watched]. The last position is a decoding step."""
+
+        async def one(probe: Probe | None) -> np.ndarray:
+            phase = Phase((probe[0],), repr(probe).encode()) if probe else Phase()
+            rows = probe[1] if probe else b""
+            order = Order(
+                rows, Phase(), phase, 1, True, share, scores=self._scores, reference=reference
             )
-    if share:
-        # Several pairs, since the first request may have a step to itself.
-        siblings = [logprobs(edit, LENGTH - 1, Share.ALWAYS) for edit in (None, add) * 3]
-        shared = await asyncio.gather(*siblings)
-        error = max(map(_distance, shared, (plain, steered[0]) * 3))
-        if not error < _distance(plain, steered[0]) / 4:
-            raise _failure(
-                f"the shared trunk moved the logits by {error:.3g} (see --no-shared-trunk)"
-            )
+            prompt = Prompt(self._tokens, {"type": "token"}, reading_params(2, only=self._next))
+            # The first replica is the one that `stream_norms` asks.
+            output = await self._engine.run(prompt, order, replica=0)
+            return output.readout.reshape(LENGTH, WATCHED)
+
+        return np.array(await asyncio.gather(*map(one, probes)))
 
 
-def _distance(a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.abs(a - b).mean())
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(a - b, axis=-1)
 
 
 def _failure(what: str) -> SteerlineError:

@@ -1,5 +1,6 @@
 """What the routes share."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from steerline_server.api.policy import Policy
 from steerline_server.api.steering import Steerer
 from steerline_server.api.store import VectorStore
 from steerline_server.api.vllm.engine import Engine
-from steerline_server.api.window import Window
+from steerline_server.api.window import Seat, Window
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,11 @@ async def service_of(request: Request) -> Service:
 
 
 Served = Annotated[Service, Depends(service_of)]
+
+
+async def _seat(service: Served) -> AsyncIterator[Seat]:
+    with service.window.seat() as seat:
+        yield seat
+
+
+Seated = Annotated[Seat, Depends(_seat, scope="request")]  # until the response has been sent

@@ -5,6 +5,7 @@ every layer, the hook costs a small model a tenth of its speed.
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +13,19 @@ from torch import Tensor
 from steerline_server.engine.hook import Tables
 
 _library = torch.library.Library("steerline", "DEF")
-_library.define("steer(Tensor(a!) delta, Tensor? residual, int layer, int column) -> ()")
+_library.define("steer(Tensor(a!) delta, Tensor? residual, int layer) -> ()")
 torch.library.register_fake("steerline::steer", lambda *_: None, lib=_library)
 
 
-def call_out(tables: Tables, steered: Callable[[], Mapping[int, int]]) -> None:
+def call_out(
+    tables: Tables, blocks: Mapping[int, Any], steered: Callable[[], Mapping[int, int]]
+) -> None:
     """`steered` gives the present step's layers, each with its projections."""
 
-    def steer(delta: Tensor, residual: Tensor | None, layer: int, column: int) -> None:
+    def steer(delta: Tensor, residual: Tensor | None, layer: int) -> None:
         if (projections := steered().get(layer)) is not None:
             output = (delta,) if residual is None else (delta, residual)
-            lanes = tables.lanes[: delta.shape[-2]]
+            column, lanes = blocks[layer].steering_column, tables.lanes[: delta.shape[-2]]
             delta.copy_(tables.steer(output, column, lanes, projections)[0])
 
     _library.impl("steer", steer, "CPU")

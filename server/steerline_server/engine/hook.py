@@ -55,7 +55,7 @@ class Tables(nn.Module):
             self.register_buffer(name, table, persistent=False)
 
     def steer(
-        self, output: BlockOutput, column: int, lanes: Tensor, projections: int
+        self, output: BlockOutput, column: Tensor, lanes: Tensor, projections: int
     ) -> BlockOutput:
         """Apply each token's edit at the layer that has this column of the tables."""
         index = self.index[lanes, column]  # [tokens, 1 + projections]
@@ -78,7 +78,11 @@ def attach(blocks: Mapping[int, Any], layout: Layout, tables: Tables) -> None:
     for layer, block in blocks.items():
         block.steering_tables = tables
         block.steering_layer = layer
-        block.steering_column = layout.layers.index(layer) if layer in layout.layers else None
+        # A tensor and not a number, so that alike blocks trace alike and are compiled once.
+        column = None
+        if layer in layout.layers:
+            column = torch.tensor([layout.layers.index(layer)], device=tables.rows.device)
+        block.register_buffer("steering_column", column, persistent=False)
         block.unsteered_forward = block.forward
         block.forward = MethodType(_steered_forward, block)
 
@@ -94,5 +98,5 @@ def _steered_forward(block: Any, *args: Any, **kwargs: Any) -> BlockOutput:
     if tables.inline:
         lanes = tables.lanes[: delta.shape[-2]]
         return tables.steer(output, block.steering_column, lanes, tables.projections)
-    torch.ops.steerline.steer(delta, residual, block.steering_layer, block.steering_column)
+    torch.ops.steerline.steer(delta, residual, block.steering_layer)
     return output

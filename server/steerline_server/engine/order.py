@@ -66,6 +66,8 @@ class Order:
     salt: str = ""  # the caller's cache_salt; rows are shared only under equal salts
     scores: tuple[tuple[int, int], ...] = ()  # return log p(token) after each (position, token)
     capture: Capture | None = None
+    urgent: bool = False  # bulk, but so small a call that it ranks with interactive requests
+    reference: bool = False  # for the self-check: steer it without the tables
 
     def first_generation_position(self, prompt_length: int) -> int:
         return prompt_length - 1 if self.boundary is None else self.boundary

@@ -63,7 +63,7 @@ class Router:
 
     def _describe(self, request: Tracked | None, start: int, count: int) -> tuple[int, int, int]:
         """A span's prompt lane, its rows before the boundary, and all its rows."""
-        if request is None or not request.order.rows:
+        if request is None or not request.order.rows or request.order.reference:
             return 0, 0, count
         if request.slot is None:
             request.slot = self.free.pop()

@@ -41,6 +41,7 @@ class Step:
     attention: Mapping[int, Any] = field(default_factory=dict)  # each block's attention module
     attend: Callable[..., Tensor] = attend_for_all
     taps: Mapping[int, Callable[[Tensor], None]] = field(default_factory=dict)  # get the stream
+    reference: Callable[[int, BlockOutput], None] | None = None  # for the self-check
     last_layer: int | None = None  # later blocks are skipped
     _rows: dict[int, Rows] = field(default_factory=dict)
     _output: Any = None
@@ -81,6 +82,8 @@ class Step:
             tokens = parts_of(output)[0].shape[-2]
             lanes = self.tables.lanes[after.keep] if after else self.tables.lanes[:tokens]
             output = self.tables.steer(output, block.steering_column, lanes, self.steered[layer])
+        if self.reference:
+            self.reference(layer, output)
         if layer in self.taps:
             stream = stream_of(output)
             self.taps[layer](stream[after.expand] if after else stream)

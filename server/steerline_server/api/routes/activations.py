@@ -16,14 +16,15 @@ from pydantic_core import to_json
 from steerline.errors import APIError, InvalidRequestError, error_for
 from steerline.wire import MAX_ENTRIES, Message, Pooling, Steering
 from steerline_server import limits
-from steerline_server.api.service import Served, Service
+from steerline_server.api.service import Seated, Served, Service
 from steerline_server.api.steering import unit, usable
-from steerline_server.api.vllm import engine as adapter
-from steerline_server.api.vllm.engine import Prompt
-from steerline_server.api.window import Job
+from steerline_server.api.vllm import prompts
+from steerline_server.api.vllm.prompts import Prompt
+from steerline_server.api.window import Job, Window
 from steerline_server.engine.order import Capture, Order
 
-router = APIRouter(dependencies=[Depends(adapter.validate_json_request)])
+router = APIRouter(dependencies=[Depends(prompts.validate_json_request)])
+FEW_INPUTS = 4
 Inputs = Field(max_length=limits.ACTIVATION_INPUTS)
 
 
@@ -49,22 +50,26 @@ class ActivationsBody(BaseModel):
 
 
 @router.post("/v1/activations")
-@adapter.with_cancellation
-async def activations(body: ActivationsBody, raw_request: Request, service: Served) -> Response:
+@prompts.with_cancellation
+async def activations(
+    body: ActivationsBody, raw_request: Request, service: Served, _: Seated
+) -> Response:
     if service.engine.pipelined:
         raise InvalidRequestError("Activations are not available under pipeline parallelism.")
-    service.window.refuse_if_crowded()
     entries = service.steerer.bind(body.steering, service.store.get)
     if entries:
         service.policy.apply(entries)  # a lock holds here; a default would spoil extraction
     reader = _Reader(body, service, service.steerer.order(entries))
-    prompts = await reader.render()
+    inputs = await reader.render()
 
     async def groups() -> AsyncIterator[list[Job[dict[str, Any]]]]:
-        for index, prompt in enumerate(prompts):
-            yield [partial(reader.read, index, prompt)]
+        for index, prompt in enumerate(inputs):
+            yield [Job(partial(reader.read, index, prompt, urgent))]
 
-    async with aclosing(service.window.run(groups(), len(prompts))) as results:
+    # A few texts cost no more than a chat, so they need not queue behind batches.
+    urgent = len(inputs) <= FEW_INPUTS
+    window = Window(FEW_INPUTS) if urgent else service.window
+    async with aclosing(window.run(groups(), len(inputs))) as results:
         data = sorted([item async for item in results], key=lambda item: item["index"])
     reply = {"data": data, "steering": [entry.receipt() for entry in entries]}
     content = await asyncio.to_thread(to_json, reply, fallback=np.ndarray.tolist)
@@ -105,7 +110,7 @@ class _Reader:
             answered = bool(messages) and messages[-1].get("role") == "assistant"
             inputs.append({"messages": messages, "add_generation_prompt": not answered})
         row_bytes = 4 * len(self.layers) * (len(self.onto) or self.engine.layout.width)
-        prompts, size = [], 0
+        rendered, size = [], 0
         for index, fields in enumerate(inputs):
             try:
                 prompt = await self.engine.render(fields | {"max_tokens": 1}, generate=False)
@@ -125,19 +130,20 @@ class _Reader:
                     f"The reply would pass {limits.ACTIVATION_BYTES >> 20} MiB at input {index}. "
                     "Ask for fewer inputs or layers at a time."
                 )
-            prompts.append(prompt)
-        return prompts
+            rendered.append(prompt)
+        return rendered
 
-    async def read(self, index: int, prompt: Prompt) -> dict[str, Any]:
+    async def read(self, index: int, prompt: Prompt, urgent: bool) -> dict[str, Any]:
         pooled = self.body.pooling != "none"
         capture = Capture(self.layers, self._first(prompt), pooled, self.units)
-        output = await self.engine.run(prompt, replace(self.order, bulk=True, capture=capture))
+        order = replace(self.order, bulk=True, urgent=urgent, capture=capture)
+        output = await self.engine.run(prompt, order)
         tokens = prompt.tokens[capture.first :]
         shape = (len(self.layers), -1) if pooled else (len(self.layers), len(tokens), -1)
         by_layer = dict(zip(self.layers, output.readout.reshape(shape), strict=True))
         item: dict[str, Any] = {"index": index, "prompt_tokens": len(prompt.tokens)}
         if not pooled:
-            item["tokens"] = [self.engine.tokenizer.decode([token]) for token in tokens]
+            item["tokens"] = [self.engine.renderer.tokenizer.decode([token]) for token in tokens]
         if self.onto:
             item["projections"] = {
                 name: by_layer[layer][..., k] for k, (name, layer) in enumerate(self.onto.items())

@@ -1,6 +1,7 @@
 """`POST /v1/batch`: every request under every condition, generated or scored."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -11,21 +12,23 @@ from fastapi import APIRouter, Depends, Request, Response
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from pydantic_core import to_json
 
-from steerline.errors import APIError, InvalidRequestError, explain
+from steerline.errors import APIError, InvalidRequestError, encodable, error_for, explain
 from steerline.wire import BatchItem, Sampling, Steering
 from steerline_server import limits
 from steerline_server.api import scoring
 from steerline_server.api.routes.completions import split_model
-from steerline_server.api.service import Served, Service
+from steerline_server.api.service import Seated, Served, Service
 from steerline_server.api.steering import Entry
-from steerline_server.api.streaming import ClosingStream
-from steerline_server.api.vllm import engine as adapter
-from steerline_server.api.vllm.engine import Prompt
+from steerline_server.api.streaming import SeatedStream
+from steerline_server.api.vllm import prompts
+from steerline_server.api.vllm.errors import as_api_error
+from steerline_server.api.vllm.prompts import Prompt
 from steerline_server.api.window import Job
 from steerline_server.engine.order import Order, Share
 
-router = APIRouter(dependencies=[Depends(adapter.validate_json_request)])
+router = APIRouter(dependencies=[Depends(prompts.validate_json_request)])
 Result = dict[str, Any]
+Work = Callable[[Order], Awaitable[Result]]
 _ITEM = TypeAdapter(BatchItem)
 
 
@@ -38,19 +41,18 @@ class BatchBody(Sampling, total=False):
 
 
 @router.post("/v1/batch")
-@adapter.with_cancellation
-async def batch(body: BatchBody, raw_request: Request, service: Served) -> Response:
+@prompts.with_cancellation
+async def batch(body: BatchBody, raw_request: Request, service: Served, seat: Seated) -> Response:
     cells = len(body["requests"]) * len(body.get("sweep") or [[]])
     if cells > limits.CELLS:
         raise InvalidRequestError(
             f"This batch has {cells} cells (requests × conditions), and the limit is "
             f"{limits.CELLS}. Send it in parts."
         )
-    service.window.refuse_if_crowded()
     run = await asyncio.to_thread(_Batch, body, service)
     results = service.window.run(run.groups(), cells)
     if body.get("stream"):
-        return ClosingStream(_ndjson(results), media_type="application/x-ndjson")
+        return SeatedStream(_ndjson(results), seat)
     async with aclosing(results):
         ordered = sorted([r async for r in results], key=lambda r: (r["index"], r["condition"]))
     return Response(to_json({"results": ordered}), media_type="application/json")
@@ -80,6 +82,8 @@ class _Batch:
         model, self._named = split_model(body.get("model"), service)
         self._defaults = {k: v for k, v in body.items() if k in Sampling.__annotations__}
         self._defaults["model"] = model
+        _refuse_non_text(self._defaults)
+        self._choice_tokens: dict[str, list[int]] = {}  # the same few come in every request
         self.sweep = [service.steerer.bind(one, self._find) for one in body.get("sweep") or ()]
         if self.sweep and self._named is not None:
             raise InvalidRequestError("Steer by the model's name or by `sweep`, not both.")
@@ -95,13 +99,14 @@ class _Batch:
             try:
                 if isinstance(item, APIError):
                     raise item
-                work = await self._prepare(item)
+                work, requests = await self._prepare(item)
             except APIError as error:
-                work = partial(_fail, error)
-            yield [partial(self._cell, index, condition, work) for condition in conditions]
+                work, requests = partial(_fail, error), 1
+            yield [Job(partial(self._cell, index, n, work), requests) for n in conditions]
 
     def _parse(self, request: Any) -> _Item | APIError:
         try:
+            _refuse_non_text(request)
             fields: dict[str, Any] = dict(_ITEM.validate_python(request))
             if ("messages" in fields) == ("prompt" in fields):
                 raise InvalidRequestError("A request has either `messages` or `prompt`.")
@@ -120,12 +125,13 @@ class _Batch:
         except APIError as error:
             return error
 
-    async def _prepare(self, item: _Item) -> Callable[[Order], Awaitable[Result]]:
+    async def _prepare(self, item: _Item) -> tuple[Work, int]:
+        """What each of its cells does, and in how many engine requests."""
         engine = self.service.engine
         if item.choices is None:
-            return partial(self._generate, await engine.render(item.fields))
+            return partial(self._generate, await engine.render(item.fields)), 1
         prompt = await engine.render(item.fields | {"max_tokens": 1}, generate=False)
-        choices = [engine.tokenizer.encode(text, add_special_tokens=False) for text in item.choices]
+        choices = [await self._tokens_of(text) for text in item.choices]
         if not prompt.tokens or not all(choices):
             raise InvalidRequestError("The prompt or a choice is empty.", "choices")
         if (length := len(prompt.tokens) + max(map(len, choices))) > engine.max_length:
@@ -135,15 +141,27 @@ class _Batch:
                 "choices",
                 reason="context_length_exceeded",
             )
-        return partial(self._score, prompt, scoring.branches(len(prompt.tokens), choices))
+        branches = scoring.branches(len(prompt.tokens), choices)
+        return partial(self._score, prompt, branches), len(branches)
 
-    async def _cell(
-        self, index: int, condition: int, work: Callable[[Order], Awaitable[Result]]
-    ) -> Result:
+    async def _tokens_of(self, choice: str) -> list[int]:
+        """The renderer refuses an overlong text by its length, and tokenises off the event loop."""
+        if choice and choice not in self._choice_tokens:
+            fields = {"prompt": choice, "add_special_tokens": False, "max_tokens": 1}
+            try:
+                rendered = await self.service.engine.render(fields, generate=False)
+            except APIError as error:
+                raise error_for(
+                    error.status, f"A choice: {error}", "choices", error.reason
+                ) from None
+            self._choice_tokens[choice] = rendered.tokens
+        return self._choice_tokens.get(choice, [])
+
+    async def _cell(self, index: int, condition: int, work: Work) -> Result:
         request, item = self.requests[index], self.items[index]
         named = request.get("id") if isinstance(request, dict) else None
         cell = {
-            "id": str(index if named is None else named),
+            "id": encodable(str(index if named is None else named)),
             "index": index,
             "condition": condition,
         }
@@ -170,26 +188,39 @@ class _Batch:
 
     async def _generate(self, prompt: Prompt, order: Order) -> Result:
         output = await self.service.engine.run(prompt, self._as_sibling(prompt, order))
-        return {
+        result: Result = {
             "usage": _usage(len(prompt.tokens), len(output.tokens)),
             "text": output.text,
             "token_ids": output.tokens,
             "finish_reason": output.finish_reason,
         }
+        if prompt.split:
+            result["reasoning"], result["text"] = prompt.split(output.text, output.tokens)
+        return result
 
     async def _score(self, prompt: Prompt, branches: list[scoring.Branch], order: Order) -> Result:
         order = replace(self._as_sibling(prompt, order), boundary=len(prompt.tokens) - 1)
-        outputs = await asyncio.gather(
-            *(
-                self.service.engine.run(
-                    replace(prompt, tokens=prompt.tokens + branch.tail),
-                    replace(order, scores=branch.scores),
+        outputs, size = [], self.service.window.size
+        for first in range(0, len(branches), size):  # one round, unless the window is very small
+            outputs += await asyncio.gather(
+                *(
+                    self.service.engine.run(
+                        replace(prompt, tokens=prompt.tokens + branch.tail),
+                        replace(order, scores=branch.scores),
+                    )
+                    for branch in branches[first : first + size]
                 )
-                for branch in branches
             )
-        )
         logprobs = scoring.totals(branches, [output.readout for output in outputs])
         return {"usage": _usage(len(prompt.tokens), 0), "choice_logprobs": logprobs}
+
+
+def _refuse_non_text(fields: Any) -> None:
+    """JSON can carry half of a surrogate pair, which nothing after this point can encode."""
+    try:
+        json.dumps(fields, ensure_ascii=False).encode()
+    except UnicodeError as error:
+        raise as_api_error(error) from None
 
 
 async def _fail(error: APIError, _: Order) -> Result:

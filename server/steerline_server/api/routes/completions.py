@@ -8,27 +8,28 @@ from typing import Any
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from steerline.errors import InvalidRequestError, NotFoundError
+from steerline.errors import APIError, InvalidRequestError, NotFoundError
 from steerline.wire import Steer
 from steerline_server import limits
+from steerline_server.api.misplaced import refuse_misplaced
 from steerline_server.api.service import Served, Service
 from steerline_server.api.steering import Entry
-from steerline_server.api.vllm import engine as adapter
+from steerline_server.api.vllm import prompts
 from steerline_server.api.vllm.errors import from_body
-from steerline_server.engine.order import KEY
 
-router = APIRouter(dependencies=[Depends(adapter.validate_json_request)])
-OpenAIRequest = adapter.ChatRequest | adapter.TextRequest
+router = APIRouter(dependencies=[Depends(prompts.validate_json_request)])
+OpenAIRequest = prompts.ChatRequest | prompts.TextRequest
 
 
 @router.post("/v1/chat/completions")
-async def chat(request: adapter.ChatRequest, raw_request: Request, service: Served) -> Response:
-    return await _steered(adapter.create_chat_completion, request, raw_request, service)
+async def chat(request: prompts.ChatRequest, raw_request: Request, service: Served) -> Response:
+    return await _steered(prompts.create_chat_completion, request, raw_request, service)
 
 
 @router.post("/v1/completions")
-async def complete(request: adapter.TextRequest, raw_request: Request, service: Served) -> Response:
-    return await _steered(adapter.create_completion, request, raw_request, service)
+async def complete(request: prompts.TextRequest, raw_request: Request, service: Served) -> Response:
+    service.engine.renderer.keep_one_bos(request)
+    return await _steered(prompts.create_completion, request, raw_request, service)
 
 
 def split_model(name: str | None, service: Service) -> tuple[str | None, Sequence[Entry] | None]:
@@ -64,6 +65,7 @@ async def _steered(
             raise InvalidRequestError("Steer by the model's name or by `steering`, not both.")
         named = service.steerer.bind(request.steering, service.store.get)
     entries = service.policy.apply(named)
+    refuse_misplaced(request, service.engine.reads_xargs)
     _refuse_misuse(request, steered=bool(entries))
     if entries:
         request._order = service.steerer.order(entries)
@@ -73,6 +75,8 @@ async def _steered(
         if (first := await _first_chunk(response.body_iterator, raw_request)) is None:
             return Response(status_code=499)
         response.body_iterator = _stream_with(receipt, first, response.body_iterator)
+    elif 400 <= response.status_code < 499:  # vLLM returns some refusals instead of raising them
+        raise _refusal(response.body)
     elif receipt and response.status_code == 200:
         response.body = receipt.encode() + response.body[1:]
         response.headers["content-length"] = str(len(response.body))
@@ -80,19 +84,6 @@ async def _steered(
 
 
 def _refuse_misuse(request: OpenAIRequest, steered: bool) -> None:
-    """vLLM ignores what it does not know, which here would mean an unsteered reply."""
-    smuggled = [name for name in request.vllm_xargs or () if name.startswith((KEY, "steering"))]
-    stray = [
-        name
-        for name in request.model_extra or ()
-        if name.lower().startswith(("steer", "vector_id")) or name in ("alpha", "extra_body")
-    ]
-    if misplaced := smuggled + stray:
-        raise InvalidRequestError(
-            f"{misplaced[0][:100]!r} would be ignored. Steering goes in a top-level field: "
-            '"steering": [{"vector_id": "name", "alpha": 0.3}].',
-            "steering",
-        )
     if steered and request.use_beam_search:
         raise InvalidRequestError("Beam search cannot be steered.", "use_beam_search")
     prompt = getattr(request, "prompt", None)
@@ -103,15 +94,19 @@ def _refuse_misuse(request: OpenAIRequest, steered: bool) -> None:
         )
 
 
-@adapter.with_cancellation
+@prompts.with_cancellation
 async def _first_chunk(chunks: Any, raw_request: Request) -> str:
     """vLLM queues a stream only as it is read, and would put a full queue's 503 inside a 200."""
     chunk = await anext(chunks)
     if chunk.startswith('data: {"error"'):
         await chunks.aclose()
-        error = json.loads(chunk.removeprefix("data: "))["error"]
-        raise from_body(error["code"], error["message"], error["param"])
+        raise _refusal(chunk.removeprefix("data: "))
     return chunk
+
+
+def _refusal(body: Any) -> APIError:
+    error = json.loads(body)["error"]
+    return from_body(error["code"], error["message"], error["param"])
 
 
 async def _stream_with(receipt: str, chunk: str | None, rest: Any) -> AsyncGenerator[str, None]:

@@ -1,99 +1,32 @@
-"""The one module of the API that touches vLLM: its engine client and its OpenAI front end."""
+"""vLLM's engine client: running a request on it, counting what it runs, and stopping it."""
 
 import asyncio
 import copy
 import logging
 import uuid
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from typing import Any
 
-import msgspec
 import numpy as np
 import vllm
-from pydantic import PrivateAttr
-from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.api_router import create_completion
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.serve.utils.api_utils import (
-    get_max_tokens,
-    validate_json_request,
-    with_cancellation,
-)
-from vllm.exceptions import QueueOverflowError
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.exceptions import QueueOverflowError, VLLMValidationError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from steerline.errors import APIError, InvalidRequestError
-from steerline.wire import ModelInfo, Steering
+from steerline.errors import APIError
+from steerline.wire import ModelInfo
 from steerline_server.api.fingerprint import revision_of
 from steerline_server.api.metrics import Metrics
-from steerline_server.api.vllm.errors import as_api_error, from_body
+from steerline_server.api.vllm.admission import admitted
+from steerline_server.api.vllm.errors import as_api_error
+from steerline_server.api.vllm.prompts import Prompt, Renderer, reading_params
 from steerline_server.engine.order import KEY, Order
-from steerline_server.engine.vllm.channel import attach_order, read_layout
+from steerline_server.engine.vllm.channel import attach_order, is_steered, read_layout
 from steerline_server.engine.vllm.support import can_share
 
-__all__ = [
-    "ChatRequest",
-    "Engine",
-    "Output",
-    "Prompt",
-    "TextRequest",
-    "create_chat_completion",
-    "create_completion",
-    "reading_params",
-    "validate_json_request",
-    "with_cancellation",
-]
-
-_STEERED = KEY + "_steered"  # marks a request for the metrics
-
-
-def _attach(params: Any, order: Order) -> Any:
-    attach_order(params, order)
-    if order.rows:
-        params.extra_args[_STEERED] = True
-    return params
-
-
-class _Ordering:
-    """Mixed into vLLM's request models, it adds our order to their sampling parameters."""
-
-    _order: Order | None
-
-    def to_sampling_params(self, *args: Any, **kwargs: Any) -> Any:
-        params = super().to_sampling_params(*args, **kwargs)  # type: ignore[misc]
-        return _attach(params, self._order) if self._order else params
-
-
-class ChatRequest(_Ordering, ChatCompletionRequest):
-    steering: Steering | None = None
-    _order: Order | None = PrivateAttr(None)
-
-
-class TextRequest(_Ordering, CompletionRequest):
-    steering: Steering | None = None
-    _order: Order | None = PrivateAttr(None)
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """A request as vLLM's own routes would have rendered it."""
-
-    tokens: list[int]
-    extras: Mapping[str, Any]  # the rest of the engine's input: its salt, its images
-    params: Any = None  # None only reads the prompt
-    lora: Any = None
-
-    @property
-    def salt(self) -> str:
-        return self.extras.get("cache_salt") or ""
-
-    @property
-    def text_only(self) -> bool:
-        return self.extras["type"] == "token"
+LINGER_SECONDS = 3  # for clients to read what is left once the engine has stopped
 
 
 @dataclass(frozen=True)
@@ -107,24 +40,35 @@ class Output:
 class Engine:
     def __init__(self, client: Any, state: Any, metrics: Metrics) -> None:
         self._client, self._state, self._metrics = client, state, metrics
-        self._generate, client.generate = client.generate, self._generate_counted
+        self._loop = asyncio.get_running_loop()
+        self._generate, client.generate = client.generate, self._generate_watched
         self._shut_down, client.shutdown = client.shutdown, self._shut_down_or_fail
+        process = client.input_processor.process_inputs
+        client.input_processor.process_inputs = lambda *a, **k: admitted(process(*a, **k))
         self.stopping = False
         for handler in logging.getLogger("vllm").handlers:
             handler.addFilter(self._worth_logging)
         config, model = client.vllm_config, client.model_config
+        parallel = config.parallel_config
+        self.renderer = Renderer(client, state)
         self.version: str = vllm.__version__
         self.layout = read_layout(config)
         self.can_share = can_share(config)
-        self.pipelined: bool = config.parallel_config.pipeline_parallel_size > 1
-        self.replicas: int = config.parallel_config.data_parallel_size
+        self.pipelined: bool = parallel.pipeline_parallel_size > 1
+        self.replicas: int = parallel.data_parallel_size
+        # This API process's part of the queue that all of them share.
+        self.queue: int = config.scheduler_config.max_num_queued_reqs // parallel._api_process_count
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.quantization: str | None = model.quantization
+        rounded = self.quantization or config.cache_config.cache_dtype != "auto"
+        self.exact = self.dtype == "float32" and not rounded
+        self.reads_xargs = bool(
+            model.logits_processors or entry_points(group="vllm.logits_processors")
+        )
         self.revision = revision_of(state.args.model, state.args.revision)
         self.max_length: int = model.max_model_len
         self.vocabulary: int = model.get_vocab_size()
         self.sampling_defaults: dict[str, Any] = model.get_diff_sampling_param()
-        self.tokenizer = client.renderer.tokenizer
         self.model = ModelInfo(
             name=state.args.model,
             architecture=model.hf_config.model_type,
@@ -134,63 +78,35 @@ class Engine:
 
     async def model_cards(self) -> list[dict[str, Any]]:
         """The served names, then the LoRA adapters."""
-        return (await self._state.openai_serving_models.show_available_models()).model_dump()[
-            "data"
-        ]
+        cards = await self._state.openai_serving_models.show_available_models()
+        return cards.model_dump()["data"]
 
     def names(self) -> list[str]:
         models = self._state.openai_serving_models
         return [path.name for path in models.base_model_paths] + list(models.lora_requests)
 
-    def refuse_if_stopping(self) -> None:
-        if self.stopping:
-            raise APIError("The server is shutting down.", status=503)
-
     async def slots(self) -> dict[str, int]:
         return (await self._client.collective_rpc("steering_state"))[0]
 
-    async def render(self, fields: dict[str, Any], generate: bool = True) -> Prompt:
-        """Template, tokenise and resolve sampling defaults with the OpenAI routes' own code."""
-        self.refuse_if_stopping()
-        try:
-            if "messages" in fields:
-                request, serving = ChatCompletionRequest(**fields), self._state.openai_serving_chat
-                rendered = await serving.online_renderer.render_chat(request)
-            else:
-                request, serving = (
-                    CompletionRequest(**fields),
-                    self._state.openai_serving_completion,
-                )
-                rendered = await serving.online_renderer.render_completion(request)
-            if error := getattr(rendered, "error", None):
-                raise from_body(error.code, error.message, error.param)
-            [extras] = rendered[1] if "messages" in fields else rendered
-            tokens, params = extras["prompt_token_ids"], None
-            if generate:
-                defaults = serving.default_sampling_params
-                most = get_max_tokens(
-                    self.max_length,
-                    request.max_tokens,
-                    len(tokens),
-                    defaults,
-                    serving.override_max_tokens,
-                )
-                params = request.to_sampling_params(most, defaults)
-            extras = {name: value for name, value in extras.items() if name != "arrival_time"}
-            return Prompt(tokens, extras, params, serving._maybe_get_adapters(request))
-        except Exception as error:
-            raise as_api_error(error) from error
+    async def stream_norms(self) -> dict[int, float]:
+        """From every pipeline stage of the first replica."""
+        return dict(
+            pair for rank in await self._client.collective_rpc("stream_norms") for pair in rank
+        )
 
-    async def run(self, prompt: Prompt, order: Order) -> Output:
+    async def render(self, fields: dict[str, Any], generate: bool = True) -> Prompt:
+        self.refuse_if_stopping()
+        return await self.renderer.render(fields, generate)
+
+    async def run(self, prompt: Prompt, order: Order, replica: int | None = None) -> Output:
         """One request to its end. Cancelling this frees the engine's work."""
         params = copy.copy(prompt.params) if prompt.params else reading_params()
         engine_input = {**prompt.extras, "prompt_token_ids": prompt.tokens}
-        _attach(params, order)
+        attach_order(params, order)
+        options = {**prompt.options, "data_parallel_rank": replica}
         while True:
             self.refuse_if_stopping()
-            outputs = self._client.generate(
-                engine_input, params, uuid.uuid4().hex, lora_request=prompt.lora
-            )
+            outputs = self._client.generate(engine_input, params, uuid.uuid4().hex, **options)
             try:
                 [*_, last] = [output async for output in outputs]
                 break
@@ -208,26 +124,35 @@ class Engine:
         readout = np.frombuffer(readout, np.float32)
         return Output(reply.text, list(reply.token_ids), reply.finish_reason, readout)
 
+    def refuse_if_stopping(self) -> None:
+        if self.stopping:
+            raise APIError("The server is shutting down.", status=503)
+
+    def limit_lingering(self) -> None:
+        """Once the HTTP server exists. It would wait for ever for a client that does not read."""
+        self._state.server.config.timeout_graceful_shutdown = LINGER_SECONDS
+
     def _shut_down_or_fail(self, *args: Any, **kwargs: Any) -> None:
         """vLLM exits with 0 when its engine dies, which no supervisor takes for a failure."""
         died, self.stopping = self._client.errored and not self.stopping, True
         self._shut_down(*args, **kwargs)
+        if not self._loop.is_closed():  # 0.32 leaves the requests that outlast the drain waiting
+            fail = self._client.output_processor.propagate_error
+            self._loop.call_soon_threadsafe(fail, EngineDeadError())
         if died:
             raise SystemExit("The engine died. See the log above.")
 
     def _worth_logging(self, record: logging.LogRecord) -> bool:
-        """vLLM logs a traceback for a stream that finds the queue full, and for a clean stop."""
+        """vLLM logs a traceback for a stream that it refuses, and for a clean stop."""
         error = record.exc_info and record.exc_info[1]
         stopped = self.stopping and isinstance(error, EngineDeadError)
-        return not (stopped or isinstance(error, QueueOverflowError))
+        return not (stopped or isinstance(error, QueueOverflowError | VLLMValidationError))
 
-    def _generate_counted(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        try:  # vLLM finds this out only as it sends the request to the engine, and answers 500
-            msgspec.msgpack.encode(params, enc_hook=repr)
-        except OverflowError:
-            raise InvalidRequestError("A whole number in the request is over 64 bits.") from None
+    def _generate_watched(self, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         outputs = self._generate(prompt, params, *args, **kwargs)
-        return self._counted(outputs) if _STEERED in (params.extra_args or ()) else outputs
+        if params.structured_outputs:
+            outputs = _refusing_dead_ends(outputs)
+        return self._counted(outputs) if is_steered(params) else outputs
 
     async def _counted(self, outputs: AsyncGenerator) -> AsyncGenerator:
         output, generated = None, 0
@@ -244,13 +169,13 @@ class Engine:
                 self._metrics.generated_tokens.inc(generated)
 
 
-def reading_params(steps: int = 1) -> Any:
-    """For a request that is run for its readout. What it samples is thrown away."""
-    return SamplingParams(
-        max_tokens=steps,
-        temperature=0,
-        ignore_eos=True,
-        detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,
-        skip_clone=True,
-    )
+async def _refusing_dead_ends(outputs: AsyncGenerator) -> AsyncGenerator:
+    """The engine ends a request whose grammar allows no token, and vLLM calls that a 500."""
+    async with aclosing(outputs):
+        async for output in outputs:
+            if any(reply.finish_reason == "error" for reply in output.outputs):
+                raise VLLMValidationError(
+                    "No reply can satisfy this structured output. Check the schema or grammar, "
+                    "and any allowed_token_ids, bad_words or min_tokens beside it."
+                )
+            yield output

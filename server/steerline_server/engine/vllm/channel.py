@@ -7,6 +7,7 @@ import msgspec
 
 from steerline_server.engine.order import KEY, Layout, Order
 
+_STEERED = KEY + "_steered"
 _decoder = msgspec.msgpack.Decoder(Order)
 
 
@@ -19,7 +20,13 @@ class StepResults:
 
 
 def attach_order(params: Any, order: Order) -> None:
-    params.extra_args = {**(params.extra_args or {}), KEY: msgspec.msgpack.encode(order)}
+    ours = {KEY: msgspec.msgpack.encode(order), _STEERED: bool(order.rows)}
+    params.extra_args = {**(params.extra_args or {}), **ours}
+
+
+def is_steered(params: Any) -> bool:
+    """For the metrics, without decoding the order."""
+    return (params.extra_args or {}).get(_STEERED, False)
 
 
 def read_order(params: Any) -> Order | None:

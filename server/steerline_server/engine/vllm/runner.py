@@ -1,6 +1,6 @@
 """Everything that the worker assumes about vLLM's two model runners and its models."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -29,6 +29,17 @@ def find_blocks(model: nn.Module, depth: int) -> dict[int, nn.Module]:
             f"decoder blocks with standard attention, and found {len(stacks)}."
         )
     return {n: b for n, b in enumerate(stacks[0]) if not isinstance(b, PPMissingLayer)}
+
+
+@contextmanager
+def streams_only(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """Around attaching the hook. Command-R's block returns (stream, input), not two addends."""
+    odd: list[Any] = [block for block in blocks if type(block).__name__ == "CohereDecoderLayer"]
+    for block in odd:
+        block.forward = partial(lambda inner, *a, **k: inner(*a, **k)[0], block.forward)
+    yield
+    for block in odd:  # the next block ignores the second value
+        block.forward = partial(lambda inner, *a, **k: (inner(*a, **k),) * 2, block.forward)
 
 
 def find_attention(blocks: dict[int, nn.Module]) -> dict[int, nn.Module]:

@@ -8,6 +8,7 @@ import time
 from itertools import accumulate, islice
 from typing import Any
 
+from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
@@ -33,15 +34,19 @@ class SteeringScheduler(Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._bulk: dict[str, bytes] = {}  # request: its readout, once there is one
+        self._bulk: dict[str, None] = {}  # the cells that give way, oldest first
+        self._readouts: dict[str, bytes] = {}  # by request; empty until there is one
         self._sharing: set[str] = set()
         self._rows_saved = 0
         self._last_cell_arrived = 0.0
+        init_logger("vllm.steerline").info("Scheduling with %s.", type(self).__name__)
 
     def add_request(self, request: Any) -> None:
         if order := read_order(request.sampling_params):
             if order.bulk:
-                self._bulk[request.request_id] = b""
+                self._readouts[request.request_id] = b""
+            if order.bulk and not order.urgent:
+                self._bulk[request.request_id] = None
                 self._last_cell_arrived = time.monotonic()
             if order.share:
                 self._sharing.add(request.request_id)
@@ -63,14 +68,17 @@ class SteeringScheduler(Scheduler):
         if output.pooler_output:
             [results], output.pooler_output = output.pooler_output, None
             self._rows_saved += results.rows_saved
-            self._bulk.update((i, r) for i, r in results.readouts.items() if i in self._bulk)
+            self._readouts.update(
+                (i, r) for i, r in results.readouts.items() if i in self._readouts
+            )
         return super().update_from_output(scheduled, output)
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """vLLM puts the first value on the request's last output, as `kv_transfer_params`."""
         kv_params, ec_params = super()._free_request(request, *args, **kwargs)
         self._sharing.discard(request.request_id)
-        readout = self._bulk.pop(request.request_id, None)
+        self._bulk.pop(request.request_id, None)
+        readout = self._readouts.pop(request.request_id, None)
         if readout is not None and request.status in _ANSWERED:
             kv_params, self._rows_saved = {KEY: [readout, self._rows_saved]}, 0
         return kv_params, ec_params

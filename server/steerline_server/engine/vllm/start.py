@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-import os
 from argparse import Namespace
+from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -16,20 +16,13 @@ from steerline.errors import SteerlineError
 from steerline.launch import free_port
 from steerline_server import limits
 from steerline_server.engine.order import KEY, Layout
+from steerline_server.engine.vllm import host
 from steerline_server.engine.vllm.support import refusals
 
 DEFAULTS = {
     "max_num_seqs": 256,  # each has a slot in the tables
     "max_num_batched_tokens": 8192,  # siblings share only within a step
-    "max_num_queued_reqs": limits.QUEUED_REQUESTS,
     "shutdown_timeout": 30,
-}
-CPU_MEMORY = {
-    # glibc would hand each large tensor back to the kernel, and spend a fifth of a step on faults.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    # oneDNN compiles a kernel for each number of tokens, and by default keeps 400 MiB of them.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
 }
 
 
@@ -48,9 +41,15 @@ def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) ->
         )
     if not (args.uds or args.headless):  # under data parallelism vLLM would share a taken port
         free_port(args.port, args.host)
+    if args.max_num_queued_reqs is None:
+        args.max_num_queued_reqs = limits.QUEUED_REQUESTS * args.data_parallel_size
+    host.keep_sockets_local(args)
     if current_platform.is_cpu():
-        _fit_a_cpu(args)
-    layout = _layout(args, layers, projections)
+        host.fit_a_cpu(args)
+    config = _resolve(args)
+    layout = _layout(config, layers, projections)
+    if current_platform.is_cpu() and args.dtype == "auto":
+        args.dtype = host.cpu_dtype(config)
     args.worker_cls = "steerline_server.engine.vllm.worker.SteeringWorker"
     args.scheduler_cls = "steerline_server.engine.vllm.scheduler.SteeringScheduler"
     args.additional_config = {**(args.additional_config or {}), KEY: dataclasses.asdict(layout)}
@@ -58,22 +57,16 @@ def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) ->
     command.cmd(args)
 
 
-def _fit_a_cpu(args: Namespace) -> None:
-    """vLLM would take nearly all the memory, and leave a core idle however few there are."""
-    if args.kv_cache_memory_bytes is None:
-        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "4")
-    for name, value in CPU_MEMORY.items():
-        os.environ.setdefault(name, value)
-    if (os.cpu_count() or 1) <= 4:
-        os.environ.setdefault("VLLM_CPU_NUM_OF_RESERVED_CPU", "0")
-
-
-def _layout(args: Namespace, layers: tuple[int, ...] | None, projections: int) -> Layout:
+def _resolve(args: Namespace) -> Any:
     """Resolve the configuration once here, so that a refusal comes before any weights load."""
     engine_args = AsyncEngineArgs.from_cli_args(copy.deepcopy(args))
     config = engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
     if refused := refusals(config):
         raise SteerlineError(f"Steering could be silently wrong with {' and '.join(refused)}.")
+    return config
+
+
+def _layout(config: Any, layers: tuple[int, ...] | None, projections: int) -> Layout:
     depth = config.model_config.get_total_num_hidden_layers()
     if layers and layers[-1] >= depth:
         raise SteerlineError(f"--steer-layers has {layers[-1]}; the last layer is {depth - 1}.")

@@ -1,38 +1,37 @@
-"""Which of vLLM's configurations can be steered, and which can share a trunk."""
+"""Which of vLLM's configurations can be steered, and which can share a trunk.
 
-from operator import attrgetter
+Settings are read strictly, so one that vLLM renames stops start-up and fails every engine test.
+"""
+
 from typing import Any
-
-# Each moves token rows where the hook cannot follow, or finds KV without our cache keys.
-_REFUSED = {
-    "speculative_config.enable_adaptive_verification": "adaptive verification",
-    "parallel_config.use_ubatching": "microbatching (--enable-dbo, --ubatch-size)",
-    "parallel_config.use_sequence_parallel_moe": "sequence parallelism",
-    "parallel_config.enable_hc_sp": "sequence parallelism",
-    "compilation_config.pass_config.enable_sp": "sequence parallelism",
-    "cache_config.kv_sharing_fast_prefill": "--kv-sharing-fast-prefill",
-    "cache_config.kv_offloading_size": "KV offloading",
-    "kv_transfer_config.kv_connector": "a KV connector",
-    "model_config.is_encoder_decoder": "an encoder-decoder model",
-    "model_config.is_diffusion": "a diffusion model",
-}
 
 # Architectures whose blocks are tested on a subset of a step's rows.
 SHARING_ARCHITECTURES = {"llama", "mistral", "qwen2", "qwen3", "gemma3_text"}
 
 
 def refusals(config: Any) -> list[str]:
-    """The features in use under which steering could be silently wrong."""
-    found = [feature for path, feature in _REFUSED.items() if _setting(config, path)]
-    if config.parallel_config.prefill_context_parallel_size > 1:
-        found.append("prefill context parallelism")
-    if config.scheduler_config.policy != "fcfs":  # it preempts requests that it has just scheduled
-        found.append("--scheduling-policy priority")
-    if config.model_config.runner_type != "generate":
-        found.append("a model that does not generate")
-    if not _drafts_without_a_model(config):
-        found.append(f"speculative decoding by {config.speculative_config.method} (ngram works)")
-    return found
+    """The features in use that move rows where the hook cannot follow, or find KV without it."""
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    drafts, transfer = config.speculative_config, config.kv_transfer_config
+    in_use = {
+        "adaptive verification": drafts and drafts.enable_adaptive_verification,
+        f"speculative decoding by {drafts and drafts.method} (ngram works)": drafts
+        and drafts.method not in ("ngram", "ngram_gpu"),
+        "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
+        "sequence parallelism": parallel.use_sequence_parallel_moe or parallel.enable_hc_sp,
+        "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+        "KV offloading": cache.kv_offloading_size,
+        "a KV connector": transfer and transfer.kv_connector,
+        # It puts its own `forward` back on a block in every step, over the hook.
+        "--offload-group-size": config.offload_config.prefetch.offload_group_size,
+        # It preempts requests that it has just scheduled.
+        "--scheduling-policy priority": config.scheduler_config.policy != "fcfs",
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "a diffusion model": model.is_diffusion,
+        "a model that does not generate": model.runner_type != "generate",
+    }
+    return [feature for feature, used in in_use.items() if used]
 
 
 def can_share(config: Any) -> bool:
@@ -41,13 +40,6 @@ def can_share(config: Any) -> bool:
     return architecture in SHARING_ARCHITECTURES and config.lora_config is None
 
 
-def _drafts_without_a_model(config: Any) -> bool:
-    return _setting(config, "speculative_config.method") in (None, "ngram", "ngram_gpu")
-
-
-def _setting(config: Any, path: str) -> Any:
-    """None where a section is off, or this version of vLLM lacks the feature."""
-    try:
-        return attrgetter(path)(config)
-    except AttributeError:
-        return None
+def can_exit_early(config: Any) -> bool:
+    """Data-parallel replicas share their experts, so each waits for the others in every block."""
+    return not (config.model_config.is_moe and config.parallel_config.data_parallel_size > 1)

@@ -14,9 +14,10 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from steerline_server.engine import hook, sharing
 from steerline_server.engine.readout import Readouts
+from steerline_server.engine.reference import Reference
 from steerline_server.engine.routing import Router, Span, Tracked, logit_rows, steered_layers
 from steerline_server.engine.step import Step
-from steerline_server.engine.vllm import kernels, runner
+from steerline_server.engine.vllm import kernels, runner, support
 from steerline_server.engine.vllm.channel import StepResults, read_layout, read_order
 
 if current_platform.is_cpu():
@@ -39,18 +40,24 @@ class SteeringWorker(Worker):
         blocks = runner.find_blocks(self._model, depth)
         layout = read_layout(self.vllm_config)
         self._tables = hook.Tables(layout, self.device)
-        hook.attach(blocks, layout, self._tables)
+        with runner.streams_only(blocks.values()):
+            hook.attach(blocks, layout, self._tables)
         self._steered: dict[int, int] = {}
         # Under V2 a CPU runs what a GPU does, so that tests reach that path.
         if current_platform.is_cpu() and not runner.is_v2(self.model_runner):
-            call_out(self._tables, lambda: self._steered)
+            call_out(self._tables, blocks, lambda: self._steered)
 
         self._blocks = range(min(blocks), max(blocks) + 1)
         self._final_block = blocks.get(depth - 1)  # on the last pipeline stage
         self._attention = runner.find_attention(blocks)
         self._compiled = [m for m in self._model.modules() if hasattr(m, "do_not_compile")]
-        self._rotaries = kernels.rotary_modules(self._model)
         self._always_python = runner.runs_python(self.vllm_config)
+        self._fused = kernels.replacements(self._model, may_compile=not self._always_python)
+        if self._always_python and current_platform.is_cpu():
+            # vLLM would compile its first `logprobs`, and die if there is no C++ compiler.
+            torch.compiler.set_stance("force_eager")
+        self._exits_early = support.can_exit_early(self.vllm_config)
+        self._norms: dict[int, float] = {}
         self._to_device = partial(async_tensor_h2d, device=self.device)
         self._router = Router(self._tables, layout, lambda a, out: async_tensor_h2d(a, out=out))
         self._readouts = Readouts(self._to_device)
@@ -73,9 +80,10 @@ class SteeringWorker(Worker):
         self._results = StepResults()
         spans = self._bulk_spans(scheduled)
         self._sharing = bool(self._attention) and sharing.pays(spans, self._blocks, *self._price())
-        capturing = any(span.request and span.request.order.capture for span in spans)
+        orders = [span.request.order for span in spans if span.request]
+        watched = any(order.capture or order.reference for order in orders)
         with self._for_this_step as stack:
-            if self._always_python or self._sharing or capturing:
+            if self._always_python or self._sharing or watched:
                 stack.enter_context(self._detour(Step(self._tables, {}, self._attention)))
             output = super().execute_model(scheduled)
         if scheduled.total_num_scheduled_tokens:
@@ -102,6 +110,10 @@ class SteeringWorker(Worker):
             "requests": len(self._tracked),
         }
 
+    def stream_norms(self) -> list[tuple[int, float]]:
+        """By layer, as the self-check's unsteered request had them."""
+        return list(self._norms.items())
+
     def _track(self, scheduled: Any) -> None:
         """A preempted request gives up its slot and keeps its order."""
         for request_id in (*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())):
@@ -126,7 +138,8 @@ class SteeringWorker(Worker):
         starts.update((new.req_id, new.num_computed_tokens) for new in scheduled.scheduled_new_reqs)
         find = self._tracked.get
         if not any(
-            (r := find(i)) and r.order.bulk and n < len(r.prompt) for i, n in starts.items()
+            (r := find(i)) and r.order.bulk and (n < len(r.prompt) or r.order.reference)
+            for i, n in starts.items()
         ):
             return []
         return [Span(find(i), starts[i], n) for i, n in scheduled.num_scheduled_tokens.items()]
@@ -147,7 +160,9 @@ class SteeringWorker(Worker):
             return
         step.steered, step.taps = self._steered, taps
         captures = [r.order.capture for r, _, _ in spans if r and r.order.capture]
-        if len(captures) == len(spans):
+        if any(r and r.order.reference for r, _, _ in spans):
+            step.reference = Reference(spans, self._norms)
+        elif len(captures) == len(spans) and self._exits_early:
             step.last_layer = max(max(capture.layers) for capture in captures)
         elif self._sharing:
             stages = sharing.plan(spans, self._blocks)
@@ -171,7 +186,7 @@ class SteeringWorker(Worker):
         try:
             with (
                 runner.uncompiled(self.model_runner, self._compiled),
-                kernels.fused(self._rotaries),
+                kernels.fused(self._fused),
             ):
                 yield
         finally:
