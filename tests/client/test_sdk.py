@@ -10,6 +10,7 @@ import pytest
 
 import steerline
 from steerline import AsyncClient, Client, Steer
+from steerline.receipts import check_receipt
 from tests.support.checkpoints import WIDTH
 
 STEER = Steer(vector_id="sdk", alpha=2)
@@ -83,6 +84,34 @@ def test_a_missing_receipt_or_a_cut_stream_raises():
             with pytest.raises(steerline.UnreachableError, match="before the batch"):
                 client.batch([{"prompt": "Hi"}])
         proxy.shutdown()
+
+
+RECEIPT = {"vector_id": "sdk", "sha256": "a" * 64, "alpha": 2.0, "layers": [3]}
+
+
+@pytest.mark.parametrize(
+    ("asked", "receipt"),
+    [
+        (STEER, [RECEIPT | {"alpha": 1.0}]),
+        (STEER, [RECEIPT | {"vector_id": "another"}]),
+        (STEER, [RECEIPT | {"positions": "prompt"}]),
+        (STEER, [RECEIPT | {"op": "ablate"}]),
+        (STEER, [RECEIPT] * 2),
+        ([STEER] * 2, [RECEIPT]),
+        ([], [RECEIPT]),
+        ({"vector_id": "sdk", "alpha": 2, "layers": [4]}, [RECEIPT]),
+        (
+            {"vector_id": f"sha256:{'b' * 64}", "alpha": 2},
+            [RECEIPT | {"vector_id": f"sha256:{'b' * 64}"}],
+        ),
+    ],
+)
+def test_a_receipt_must_name_what_was_asked(asked, receipt):
+    assert check_receipt({"steering": [RECEIPT]}, STEER) == check_receipt(
+        {"steering": [RECEIPT]}, None
+    )
+    with pytest.raises(steerline.NotSteeredError, match="other steering"):
+        check_receipt({"steering": receipt}, asked)
 
 
 def test_vectors_go_down_and_up_by_the_command_line(client, tiny, tmp_path):

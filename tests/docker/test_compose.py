@@ -79,13 +79,13 @@ def test_no_secret_has_a_default(compose, folder, secret):
 PARSE = """
 import json, sys
 from steerline_server import serve
-from steerline_server.engine import start
+from steerline_server.engine.vllm import start
 
 def report(args, *_):
     print("GPUS", args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size)
     sys.exit()
 
-start._layout = report
+start._resolve = report
 for command in json.loads(sys.argv[1]):
     try:
         serve.app(command[1:])

@@ -1,6 +1,5 @@
 import json
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -9,23 +8,16 @@ import pytest
 
 from steerline import Client
 from tests.support.checkpoints import WIDTH
-from tests.support.servers import metric
+from tests.support.floods import ENDLESS
+from tests.support.servers import metric, wait_until
 
 PROBE = {"vector_id": "probe", "alpha": 2}
 HELLO = [{"role": "user", "content": "Hello"}]
-ENDLESS = {"max_tokens": 2000, "ignore_eos": True, "temperature": 0}
 
 
 def batch(http, requests, **fields):
     body = {"requests": requests, "max_tokens": 4, "temperature": 0, **fields}
     return http.post("/v1/batch", json=body)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_cells_are_request_major_and_equal_the_single_routes(http):

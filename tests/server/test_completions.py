@@ -63,6 +63,12 @@ def test_the_model_name_and_the_hash_steer_as_the_field_does(http, route):
         ({"steering": [PROBE] * 65}, 400, "64"),
         ({"steering": PROBE, "use_beam_search": True}, 400, "Beam search"),
         ({"vllm_xargs": {"steerline": "forged"}}, 400, "top-level"),
+        ({"vllm_xargs": {"apply_steering_vectors": "[]"}}, 400, "top-level"),
+        ({"vllm_xargs": {"steer": "probe"}}, 400, "top-level"),
+        ({"stering": PROBE}, 400, "top-level"),
+        ({"seering": "probe@2"}, 400, "top-level"),
+        ({"control_vectors": ["probe"]}, 400, "top-level"),
+        ({"metadata": {"edits": [PROBE]}}, 400, "top-level"),
         ({"steering_vectors": [PROBE]}, 400, "top-level"),
         ({"extra_body": {"steering": PROBE}}, 400, "top-level"),
         ({"n": 2000, "temperature": 1}, 400, "replies at most"),
@@ -73,6 +79,12 @@ def test_bad_steering_is_refused_by_name(http, route, fields, status, cause):
     assert response.status_code == status
     assert cause in response.json()["error"]["message"]
     assert ask(http, route).status_code == 200
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_openais_own_fields_that_vllm_ignores_are_still_taken(http, route):
+    harmless = {"store": False, "metadata": {"run": "7"}, "service_tier": "auto", "best_of": 1}
+    assert ask(http, route, **harmless, safety_identifier="someone").status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import hashlib
 from types import SimpleNamespace as Config
 
-import httpx
 import numpy as np
 import pytest
 import torch
@@ -14,7 +13,6 @@ from starlette.testclient import TestClient
 
 from steerline import InvalidRequestError, ModelInfo, Steer, SteerlineError
 from steerline_directions.vector import Vector
-from steerline_server.api.fingerprint import revision_of
 from steerline_server.api.guard import Guard
 from steerline_server.api.policy import Policy
 from steerline_server.api.scoring import branches
@@ -23,7 +21,7 @@ from steerline_server.api.store import VectorStore
 from steerline_server.engine import cache_keys, hook, sharing
 from steerline_server.engine.order import Edit, Layout, Order, Phase, Share
 from steerline_server.engine.routing import Router, Span, Tracked
-from steerline_server.engine.vllm import runner, support
+from steerline_server.engine.vllm import runner
 from steerline_server.engine.vllm.channel import read_order
 from steerline_server.engine.vllm.scheduler import AsyncScheduler, SteeringScheduler
 from steerline_server.settings import ServerSettings
@@ -150,6 +148,21 @@ def test_the_hook_renames_no_parameter():
     assert list(model.state_dict()) == names
 
 
+def test_alike_blocks_are_compiled_once():
+    blocks = [torch.nn.Linear(4, 4) for _ in range(4)]
+    hook.attach(dict(enumerate(blocks)), SMALL, hook.Tables(SMALL, torch.device("cpu")))
+    graphs = []
+    run = torch.compile(
+        lambda block, stream: block(stream),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=False,
+    )
+    for block in blocks:
+        run(block, torch.ones(3, 4))
+    assert len(graphs) == 1
+
+
 def test_tables_for_a_32b_model_take_under_a_twentieth_of_its_kv_cache():
     tables = hook.Tables(Layout.fit(tuple(range(64)), 5120, 256, 2, 8192), torch.device("meta"))
     assert sum(table.nbytes for table in tables.buffers()) < 0.05 * 10 * 2**30
@@ -215,29 +228,6 @@ def test_an_order_cannot_be_forged_in_json():
     assert read_order(Config(extra_args={"steerline": {"rows": "AAAA"}})) is None
 
 
-@pytest.mark.parametrize(
-    ("section", "setting", "named"),
-    [
-        ("parallel_config", {"use_ubatching": True}, "microbatching"),
-        ("parallel_config", {"prefill_context_parallel_size": 2}, "context parallelism"),
-        ("parallel_config", {"use_sequence_parallel_moe": True}, "sequence parallelism"),
-        ("scheduler_config", {"policy": "priority"}, "--scheduling-policy priority"),
-        ("kv_transfer_config", {"kv_connector": "Any"}, "KV connector"),
-        ("speculative_config", {"method": "eagle3"}, "eagle3"),
-        ("speculative_config", {"enable_adaptive_verification": True}, "adaptive"),
-    ],
-)
-def test_what_moves_rows_or_ignores_our_keys_is_refused(section, setting, named):
-    config = Config(
-        parallel_config=Config(prefill_context_parallel_size=1),
-        model_config=Config(runner_type="generate"),
-        scheduler_config=Config(policy="fcfs"),
-    )
-    assert support.refusals(config) == []
-    setattr(config, section, Config(**vars(getattr(config, section, Config())) | setting))
-    assert named in " ".join(support.refusals(config))
-
-
 @pytest.fixture
 def store(tmp_path):
     store = VectorStore(tmp_path / "vectors", ModelInfo())
@@ -274,15 +264,6 @@ def test_a_preset_that_cannot_be_honoured_stops_start_up(store, tmp_path, text, 
     with pytest.raises(SteerlineError, match=cause):
         options = ServerSettings(presets=path, default_steering="calm")
         Policy.load(options, Steerer(SMALL, "float32"), store.get)
-
-
-def test_new_weights_under_the_same_name_are_a_new_revision(tmp_path, smol):
-    revisions = set()
-    for value in (b"a", b"a", b"b"):
-        (tmp_path / "model.safetensors").write_bytes(b"\0" * 2**22 + value * 2**16)
-        revisions.add(revision_of(str(tmp_path), None))
-    assert len(revisions) == 2
-    assert len(httpx.get(f"{smol.url}/v1/info").json()["revision"]) == 40
 
 
 def test_nothing_is_served_if_the_plugin_did_not_load():

@@ -5,7 +5,7 @@ The servers are cramped on purpose, so that prefills are chunked and requests pr
 
 import asyncio
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import httpx
 import numpy as np
@@ -49,6 +49,8 @@ STACKS = {
     "0.36-qwen2": Stack("qwen2", env=production_env),
     "0.36-gemma3-wrapper": slow(Stack("gemma3", flags=TEXT_ONLY, env=production_env)),
     "0.36-compiled": slow(Stack("qwen2", env=production_env, compiled=True)),
+    "0.36-gemma3-compiled": slow(Stack("gemma3_text", env=production_env, compiled=True)),
+    "command-r": slow(Stack("cohere")),
     "0.32-v2": slow(Stack("qwen2", env=v2_env)),
     "qwen3": slow(Stack("qwen3")),
     "mistral": slow(Stack("mistral")),
@@ -65,6 +67,9 @@ STACKS = {
         )
     ),
 }
+STACKS["data-parallel-experts"] = slow(
+    replace(STACKS["data-parallel"].values[0], model="qwen3_moe")
+)
 
 
 class Bench:
@@ -152,6 +157,15 @@ def ops(scale, positions):
 def one_engine(bench):
     if "-dp" in bench.stack.flags:
         pytest.skip("which engine's cache a request meets is vLLM's choice")
+
+
+def shares(bench):
+    return bench.stack.model not in ("cohere", "qwen3_moe")
+
+
+def test_the_v2_runner_is_scheduled_asynchronously(bench):
+    asynchronous = "Scheduling with AsyncSteeringScheduler" in bench.server.log.read_text()
+    assert asynchronous or bench.stack.env is dict
 
 
 def test_every_op_and_position_matches_in_a_mixed_batch(bench):
@@ -294,7 +308,7 @@ def test_sharing_changes_no_score(bench):
         expected = [bench.oracle.score(r["prompt"], *r["choices"], r["steering"]) for r in alone]
         assert found == pytest.approx(unshared, abs=TOLERANCE)
         assert found == pytest.approx(expected, abs=TOLERANCE)
-    assert metric(bench.server, saved) > before
+    assert (metric(bench.server, saved) > before) == shares(bench)
 
 
 def test_replies_decode_correctly_from_a_shared_prefill(bench):
@@ -308,7 +322,7 @@ def test_replies_decode_correctly_from_a_shared_prefill(bench):
         reply = result.token_ids
         table, _ = bench.oracle.run(prompt + reply[:-1], len(prompt), sweep[result.condition])
         assert table[range(len(reply)), reply] == pytest.approx(table.max(1), abs=TOLERANCE)
-    if "-pp" not in bench.stack.flags:  # the count is the last stage's
+    if shares(bench) and "-pp" not in bench.stack.flags:  # the count is the last stage's
         assert metric(bench.server, "steerline:trunk_rows_saved") > before
 
 

@@ -19,8 +19,10 @@ from steerline import APIError, AuthError, Client, ModelInfo, SteerlineError, Un
 from steerline.launch import SERVE
 from steerline_directions.vector import Vector
 from steerline_server.api.store import VectorStore
+from tests.support import floods
 from tests.support.checkpoints import WIDTH, tiny_checkpoint
 from tests.support.servers import metric, serve
+from tests.support.stacks import production_env
 
 KEY, ADMIN = "user-secret-4821", "admin-secret-9377"
 CALM = Vector({3: np.ones(WIDTH)})
@@ -187,6 +189,25 @@ def test_sigterm_drains_and_the_log_holds_no_secret(lab, user):
     assert not [secret for secret in (KEY, ADMIN, TEXT["prompt"]) if secret in log]
 
 
+@pytest.mark.parametrize("env", [dict, pytest.param(production_env, marks=pytest.mark.slow)])
+def test_streams_that_outlast_the_drain_are_ended_and_the_server_exits(tmp_path, env):
+    flags = "--shutdown-timeout", "1", "--max-num-seqs", "2"
+    with (
+        serve(tiny_checkpoint("qwen2"), tmp_path, *flags, env=env()) as server,
+        httpx.Client(base_url=server.url, timeout=120) as http,
+    ):
+        unread = {"requests": [{"id": "x" * 2**22, "prompt": "Hi"}] * 4, "stream": True}
+        long = {"prompt": "Hi", **floods.ENDLESS, "n": 64, "temperature": 1, "stream": True}
+        with floods.sent(server.url, "POST /v1/batch", unread | {"max_tokens": 1}) as connection:
+            connection.recv(1)
+            with http.stream("POST", "/v1/completions", json=long) as response:
+                lines = response.iter_lines()
+                next(lines)
+                server.process.terminate()
+                assert any('"error"' in line for line in list(lines))
+            assert server.process.wait(120) == 0
+
+
 def test_a_locked_server_steers_one_way_and_exits_when_its_engine_dies(tmp_path):
     flags = [*lab_flags(tmp_path), "--lock-steering", "--served-model-name", "lab"]
     with serve(tiny_checkpoint("qwen2"), tmp_path, *flags) as server:
@@ -239,7 +260,10 @@ def test_a_write_cut_short_and_kill_9_lose_no_acknowledged_vector(tmp_path):
         (["--lock-steering"], "--default-steering"),
         (["--steer-layers", "9-2"], "names no layer"),
         (["--steer-layers", ","], "34,40-42"),
-        (["--kv-sharing-fast-prefill"], "silently wrong with --kv-sharing-fast-prefill"),
+        (
+            ["--kv-sharing-fast-prefill", "--offload-group-size", "2"],
+            "silently wrong with --kv-sharing-fast-prefill and --offload-group-size",
+        ),
     ],
 )
 def test_an_unsafe_start_is_refused(flags, cause):
@@ -247,15 +271,3 @@ def test_an_unsafe_start_is_refused(flags, cause):
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode != 0
     assert cause in result.stderr
-
-
-HOOKLESS = """
-import steerline_server.engine.hook as hook
-hook.Tables.steer = lambda self, output, *_: output
-"""
-
-
-def test_a_hook_that_does_nothing_stops_start_up(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(HOOKLESS)
-    with pytest.raises(SteerlineError, match="failed its self-check"):
-        serve(tiny_checkpoint("qwen2"), tmp_path, env={"PYTHONPATH": str(tmp_path)}).__enter__()

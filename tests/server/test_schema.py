@@ -10,11 +10,13 @@ import pytest
 
 from tests.support.checkpoints import WIDTH, tiny_checkpoint
 from tests.support.servers import serve
+from tests.support.stacks import production_env
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = 60  # for each operation, and as many again that break its schema
 EXTREMES = [2**31, 2**63 - 1, 2**64, -(2**63), 1e-300, 1e300]
+TOKEN_LISTS = ["allowed_token_ids", "stop_token_ids", "logprob_token_ids"]
 VECTOR = {"layers": {"3": [1.0] * WIDTH}}
 STEER = {"vector_id": "ones", "alpha": 1}
 TEXT = {"prompt": "Hello", "max_tokens": 4, "steering": [STEER]}
@@ -33,12 +35,14 @@ OPERATIONS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def http(tmp_path_factory):
+@pytest.fixture(scope="module", params=[dict, production_env], ids=["cpu", "0.36"])
+def http(request, tmp_path_factory):
     """A server of its own, with a context so short that no request runs for long."""
     folder = tmp_path_factory.mktemp("schema")
     with (
-        serve(tiny_checkpoint("qwen2"), folder, "--max-model-len", "64") as server,
+        serve(
+            tiny_checkpoint("qwen2"), folder, "--max-model-len", "64", env=request.param()
+        ) as server,
         httpx.Client(base_url=server.url, timeout=120) as http,
     ):
         yield http
@@ -78,6 +82,7 @@ def grafts(path, bodies):
     fields = [field for body in bodies if isinstance(body, dict) for field in body.items()]
     numeric = sorted({name for name, value in fields if type(value) in (int, float)})
     fields += [(name, number) for name in numeric for number in EXTREMES]
+    fields += [(name, list(range(count))) for name in TOKEN_LISTS for count in (128, 1025)]
     texts = (json.dumps(WORKING[path] | dict([field]), default=repr) for field in fields)
     return dict.fromkeys(
         re.sub(r'"vector_id": "(\\.|[^"])*"', '"vector_id": "ones"', t) for t in texts

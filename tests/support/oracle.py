@@ -8,10 +8,8 @@ import transformers
 
 
 class Oracle:
-    def __init__(self, checkpoint):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint, dtype=torch.float32
-        )
+    def __init__(self, checkpoint, dtype=torch.float32):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
         self.blocks = self.model.get_decoder().layers
         self.depth = len(self.blocks)
@@ -40,9 +38,9 @@ class Oracle:
             for entry in sorted(steering, key=lambda entry: entry.get("op", "add") == "add"):
                 vector = self.vectors[entry["vector_id"]]
                 if layer in entry.get("layers", vector):
-                    steered = _apply(entry, h, torch.from_numpy(vector[layer]))
+                    steered = _apply(entry, h, torch.from_numpy(vector[layer]).to(h.dtype))
                     h = torch.where(where[entry.get("positions", "all")][:, None], steered, h)
-            outputs.append(h[0].numpy())
+            outputs.append(h[0].float().numpy())
             return h
 
         handles = [b.register_forward_hook(partial(hook, n)) for n, b in enumerate(self.blocks)]
@@ -53,7 +51,7 @@ class Oracle:
         finally:
             for handle in handles:
                 handle.remove()
-        return logits.log_softmax(-1).numpy(), np.stack(outputs)
+        return logits.float().log_softmax(-1).numpy(), np.stack(outputs)
 
     def logprobs(self, prompt, reply, steering=()):
         table, _ = self.run([*prompt, *reply[:-1]], len(prompt), steering)

@@ -1,6 +1,7 @@
 """Real servers for tests."""
 
 import re
+import time
 from contextlib import contextmanager
 
 import httpx
@@ -30,3 +31,10 @@ def metric(server, name, **options):
     """The sum of a Prometheus metric over its labels."""
     text = httpx.get(f"{server.url}/metrics", **options).text
     return sum(map(float, re.findall(rf"^{name}(?:_total)?(?:{{.*}})? (\S+)$", text, re.M)))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -83,3 +83,10 @@ def production_env():
 
     overlay = built(f"vllm-{PRODUCTION}", unpack)
     return v2_env() | {"PYTHONPATH": f"{overlay}{os.pathsep}{SHIM}"}
+
+
+def vllm_sources():
+    """The folder of the production version's package."""
+    if on_gpu():
+        return Path(find_spec("vllm").origin).parent
+    return Path(production_env()["PYTHONPATH"].split(os.pathsep)[0], "vllm")
