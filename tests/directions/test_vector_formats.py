@@ -8,6 +8,8 @@ import torch
 
 from steerline import Client, ModelInfo
 from steerline_directions.formats import export_vector, import_vectors
+from steerline_directions.formats.hints import settle_hint
+from steerline_directions.models import mismatch
 from steerline_directions.vector import Vector, VectorError
 
 ROWS = np.arange(12, dtype="f4").reshape(3, 4) / 8  # exact in bfloat16 too
@@ -129,3 +131,40 @@ def test_import_for_another_model_is_refused_naming_both(steerline, tiny):
         steerline(*command, "--any-model")
         steerline("vectors", "export", "formats-other", "-o", "back.npy", "--url", tiny.url)
         assert np.load("back.npy")[:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("hint", "served"),
+    [
+        ("qwen3moe", "qwen3_moe"),
+        ("qwen3_moe", "qwen3_moe"),
+        ("gpt-oss", "gpt_oss"),
+        ("qwen35", "qwen3_5"),
+        ("Qwen3.5", "qwen3_5_text"),
+        ("llama4", "llama4_text"),
+        ("qwen", "qwen2"),
+        ("qwen", "qwen"),
+        ("deepseek2", "deepseek_v3"),
+        ("command-r", "cohere"),
+    ],
+)
+def test_hint_is_accepted_by_its_own_architecture_and_no_other(tmp_path, hint, served):
+    vector = import_vectors(write_gguf(tmp_path / "v.gguf", hint))[""]
+    own, other = ModelInfo(architecture=served), ModelInfo(architecture="gemma2")
+    assert mismatch(vector, own) is mismatch(settle_hint(vector, own), own) is None
+    assert "gemma2" in mismatch(settle_hint(vector, other), other)
+
+
+def test_mistral_takes_a_vector_that_llama_cpp_calls_llama(tmp_path):
+    vector = import_vectors(write_gguf(tmp_path / "v.gguf", "llama"))[""]
+    served = ModelInfo(architecture="mistral")
+    assert mismatch(settle_hint(vector, served), served) is None
+
+
+def test_all_puts_a_lone_row_at_every_layer_that_the_server_steers(steerline, tiny):
+    with Client(tiny.url) as client:
+        info = client.info()
+        np.save("formats-all.npy", np.ones(info.model.width))
+        steerline("vectors", "import", "formats-all.npy", "--layers", "all", "--url", tiny.url)
+        pushed = Vector.from_bytes(client.pull_vector("formats-all"))
+    assert list(pushed.default_layers) == info.steer_layers

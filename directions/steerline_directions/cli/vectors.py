@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -108,7 +109,10 @@ def import_file(
     output: SaveAs = None,
     layers: Layers = None,
     key: Annotated[str | None, typer.Option(help="Take one of the file's vectors.")] = None,
-    shift: Annotated[int, typer.Option(help="Add this to the file's layer numbers.")] = 0,
+    shift: Annotated[
+        int | None,
+        typer.Option(help="Add this to the rows' layer numbers: -1 if 0 is the embeddings."),
+    ] = None,
     model: Annotated[str | None, typer.Option(help="The model that it was made for.")] = None,
     replace: Replace = False,
     any_model: AnyModel = False,
@@ -117,8 +121,22 @@ def import_file(
 ) -> None:
     """Convert another tool's file, and push it under its own name unless told otherwise."""
     from steerline_directions.formats import import_vectors
+    from steerline_directions.formats.layers import spans
 
-    found = import_vectors(file, parse_layers(layers), key=key, shift=shift, model=model)
+    @cache
+    def served_layers() -> list[int]:
+        with Client(url, api_key) as client:
+            return client.info().steer_layers
+
+    chosen = parse_layers(layers, every=[-1])  # what "all" stands for depends on the file
+    found = import_vectors(
+        file,
+        "all" if -1 in chosen else chosen,
+        key=key,
+        shift=shift,
+        model=model,
+        model_layers=served_layers,
+    )
     base = vector_id or re.sub(r"[^a-z0-9_.-]+", "_", (key or file.stem).lower()).strip("_.-")
     vectors = {f"{base}.{name}" if name else base: vector for name, vector in found.items()}
     if output:
@@ -126,6 +144,10 @@ def import_file(
     if vector_id or not output:
         with Client(url, api_key) as client:
             _push(client, vectors, replace, any_model)
+    for name, vector in vectors.items():
+        held = list(vector.layers)
+        others = f" It holds {spans(held)}." if len(held) > len(vector.default_layers) else ""
+        note(f"{name} will steer {spans(vector.default_layers)}.{others}")
 
 
 @app.command()
@@ -201,6 +223,10 @@ def _fetch(client: Client, source: str) -> Vector:
 
 def _push(client: Client, vectors: Mapping[str, Vector], replace: bool, any_model: bool) -> None:
     for name, vector in vectors.items():
+        if "model_hint" in vector.provenance:
+            from steerline_directions.formats.hints import settle_hint
+
+            vector = settle_hint(vector, client.info().model)
         stored = client.push_vector(name, vector.to_bytes(), replace=replace, any_model=any_model)
         print(f"{stored.id}  sha256:{stored.sha256}")
 

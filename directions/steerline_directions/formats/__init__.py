@@ -1,17 +1,15 @@
 """Other tools' vector files: GGUF control vectors, .npy, .npz, .pt and safetensors."""
 
-import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
+from steerline.cli import terminal
 from steerline.wire import ModelInfo
 from steerline_directions.config import slug
 from steerline_directions.formats import arrays, control_vector, pytorch
-from steerline_directions.formats.arrays import MAX_BYTES, Contents
+from steerline_directions.formats.contents import MAX_BYTES, Contents, check_size
+from steerline_directions.formats.layers import Choice, Fields, Numbering, keys_by_vector
 from steerline_directions.vector import Vector, VectorError
 
 _READERS = {
@@ -29,51 +27,72 @@ _WRITERS = {
     ".pt": pytorch.to_bytes,
     ".safetensors": Vector.to_bytes,
 }
-# direction.18, layer_18__happy, model.layers.18.resid, happy_L18, or a dictionary's key 18
-_LAYER = re.compile(
-    r"(?:(?<![a-z])(?:direction\.|(?:layers?|blocks?|l)[-._ ]?)|(?<![^/])(?=-?\d+(?:/|$)))(-?\d+)",
-    re.IGNORECASE,
-)
+
+
+def _no_model() -> Sequence[int]:
+    raise VectorError("the file has one row and no layer, so 'all' needs the model's layers.")
 
 
 def import_vectors(
     path: Path,
-    layers: Sequence[int] = (),
+    layers: Choice = (),
     *,
     key: str | None = None,
-    shift: int = 0,
+    shift: int | None = None,
     model: str | None = None,
+    model_layers: Callable[[], Sequence[int]] = _no_model,
+    note: Callable[[str], None] = terminal.note,
 ) -> dict[str, Vector]:
     """The file's vectors by name, at their own length. A lone one, or `key`'s, is named "".
 
-    `layers` says where rows without a layer belong, or else picks the default layers. `shift` is
-    added to the file's own layer numbers.
+    `layers` numbers rows that have no layer, one for each, and `shift` is added to those numbers
+    or the file's own. Otherwise `layers` picks the default layers, after the shift. "all" puts a
+    lone row without a layer at each of `model_layers()`.
     """
-    if not (read := _READERS.get(path.suffix.lower())):
+    contents, notes = _read(path), list[str]()
+    fields, numbering = (
+        Fields(contents.entries),
+        Numbering(layers, shift, model_layers, notes.append),
+    )
+    provenance = contents.provenance or {"method": "import", "source": path.name}
+    defaults = [] if layers else [layer + (shift or 0) for layer in contents.default_layers]
+    vectors = {}
+    try:
+        named = keys_by_vector(fields)
+        if key and slug(key) not in named:
+            raise VectorError(f"there is no vector {key!r}. It has {list(named)!r:.400}.")
+        for name in [slug(key)] if key else named:
+            rows, picked = numbering.place(named[name], fields)
+            made_for = contents.model
+            if model_name := next(filter(None, [model, *fields.take("model", named[name][0])]), ""):
+                made_for = (made_for or ModelInfo()).model_copy(update={"name": model_name[:256]})
+            steered = tuple(picked or rows.keys() & defaults)
+            vectors[name] = Vector(rows, steered, made_for, provenance)
+    except VectorError as error:
+        raise VectorError(f"{path}: {error}") from None
+    if unused := sorted(fields.entries.keys() - fields.used.union(*named.values())):
+        notes.append(f"Keys not used: {', '.join(map(repr, unused)):.400}.")
+    for text in dict.fromkeys(notes):
+        note(f"{path}: {text}")
+    return vectors if len(vectors) > 1 else dict.fromkeys([""], *vectors.values())
+
+
+def _read(path: Path) -> Contents:
+    if not (read := _READERS.get(suffix := path.suffix.lower())):
         raise VectorError(f"Cannot import {path}. The formats are {', '.join(_READERS)}.")
     if path.stat().st_size > MAX_BYTES:
         raise VectorError(f"{path} is over {MAX_BYTES >> 20} MB, too large for steering vectors.")
     try:
         contents = read(path)
-    except Exception as error:  # the parsers raise many kinds for a damaged file
+        check_size(getattr(value, "nbytes", 0) for value in contents.entries.values())
+        return contents
+    except (VectorError, PermissionError, IsADirectoryError) as error:
         raise VectorError(f"Cannot read {path}: {error!s:.300}") from None
-    if model:
-        contents.model = (contents.model or ModelInfo()).model_copy(update={"name": model})
-    defaults = tuple(layers or [layer + shift for layer in contents.default_layers])
-    provenance = contents.provenance or {"method": "import", "source": path.name}
-    try:
-        named = _rows_by_name(contents, layers, shift)
-        if key and slug(key) not in named:
-            raise VectorError(f"there is no vector {key!r}. It has {list(named)}.")
-        names = [slug(key)] if key else list(named)
-        return {
-            name if len(names) > 1 else "": Vector(
-                named[name], defaults, contents.model, provenance
-            )
-            for name in names
-        }
-    except VectorError as error:
-        raise VectorError(f"{path}: {error}") from None
+    except Exception as error:  # the parsers raise many kinds for a damaged file
+        raise VectorError(
+            f"{path} is damaged, or is not a {suffix} file ({error!s:.200}). Download or save it "
+            "again."
+        ) from None
 
 
 def export_vector(vector: Vector, suffix: str, layers: Sequence[int] = ()) -> bytes:
@@ -85,33 +104,3 @@ def export_vector(vector: Vector, suffix: str, layers: Sequence[int] = ()) -> by
         raise VectorError(f"The vector has no layer {min(missing)}; it has {list(vector.layers)}.")
     rows = {layer: vector.layers[layer] for layer in chosen}
     return write(replace(vector, layers=rows, default_layers=(*chosen & {*vector.default_layers},)))
-
-
-def _rows_by_name(
-    contents: Contents, layers: Sequence[int], shift: int
-) -> dict[str, dict[int, np.ndarray]]:
-    named: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
-    for key, array in contents.arrays.items():
-        if array.dtype.kind != "f" or array.size < 2:  # labels, counts and the like
-            continue
-        rows = np.atleast_2d(array.squeeze())
-        found = _LAYER.search(key)
-        if rows.ndim > 2 or (found and len(rows) > 1):
-            raise VectorError(f"{key!r:.80} has shape {array.shape}. Save one row for each layer.")
-        numbers = [int(found[1]) + shift] if found else layers or contents.layers
-        if not numbers:
-            hint = f"0-{len(rows) - 1} if its rows are the layers" if len(rows) > 1 else "N"
-            raise VectorError(f"the file does not say which layer it is for. Pass --layer {hint}.")
-        if min(numbers) < 0:
-            raise VectorError(f"{key!r:.80} is layer {min(numbers)}. Correct it with --shift.")
-        if len(rows) not in (1, len(numbers)):
-            raise VectorError(f"{key!r:.80} has {len(rows)} rows. Give --layer one layer for each.")
-        name = slug(_LAYER.sub("", key, count=1))
-        if named[name].keys() & numbers:
-            raise VectorError(f"{key!r:.80} is a second array for the same layer. Keep just one.")
-        named[name].update(
-            zip(numbers, np.resize(rows, (len(numbers), rows.shape[1])), strict=True)
-        )
-    if not named:
-        raise VectorError("the file has no array of floating-point numbers.")
-    return named
