@@ -103,3 +103,108 @@ def test_written_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path):
     write_csv(tmp_path / "a.csv", ["=a"], [["=1+1", " @x", "-2+3", -0.5, None]])
     with (tmp_path / "a.csv").open(encoding="utf-8-sig") as file:
         assert list(csv.reader(file)) == [["'=a"], ["'=1+1", "' @x", "'-2+3", "-0.5", ""]]
+
+
+LOOKALIKES = ["Question, is it late?", "Question", "text;or call me", "Question\tis it late?"]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "prompts"])
+@pytest.mark.parametrize("line", LOOKALIKES)
+def test_text_that_starts_with_a_columns_name_is_no_header(tmp_path, name, line):
+    lines = ["Is ice warm?", "Owls are wise, yes?", line, "I sang, was it good?", "Say so."]
+    columns = {"prompt": ["question", "text"]}
+    assert [r.text("prompt") for r in read(tmp_path, name, "\n".join(lines), columns)] == lines
+    with pytest.raises(TableError, match=r"line 3: .* could be a header or a row"):
+        read(tmp_path, "a.csv", "\n".join(lines), columns)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["Text", "id", "so", ", ", "; ", " ", '"']), min_size=1).map(
+            lambda words: f"Text{''.join(words)} now?"
+        ),
+        min_size=1,
+    )
+)
+def test_every_sentence_of_a_text_file_comes_back_whole(tmp_path_factory, lines):
+    rows = read(tmp_path_factory.getbasetemp(), "a.txt", "\n".join(lines), {"text": []})
+    assert [row.text("text") for row in rows] == lines
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,kind\nIs ice warm?\nOwls are wise, yes?", "line 3: ', ' could end a cell"),
+        ("a.txt", "I took the\nlast seat.\n\nWas it rude?", "line 1: both line breaks and blank"),
+        ("a.json", '{"sad": ["a"], "sad": ["b"]}', "the key 'sad' twice"),
+    ],
+)
+def test_file_that_could_lose_or_cut_a_row_is_refused(tmp_path, name, content, message):
+    with pytest.raises(TableError, match=message):
+        read(tmp_path, name, content, {"text": []})
+
+
+def test_row_that_names_more_columns_than_the_header_is_a_row(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,kind\na,b\nstory,label\nc,d")
+    rows = read_table(path, {"text": ["story"]}, {"label": []})
+    assert [row.text("text") for row in rows] == ["a", "story", "c"]
+
+
+def test_folder_of_prompt_lists_is_refused_unless_each_file_is_one_text(tmp_path):
+    (tmp_path / "a.txt").write_text("Is ice warm?\n")
+    assert len(read_table(tmp_path, {"prompt": []})) == 1
+    (tmp_path / "b.txt").write_text("Are owls wise?\nIs tea wet?\n")
+    with pytest.raises(TableError, match=r"b\.txt has several lines"):
+        read_table(tmp_path, {"prompt": []})
+    assert len(read_table(tmp_path, {"prompt": []}, whole_files=True)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "left_out"),
+    [
+        ("a.csv", "text,System,empty\nTea,Be brief,", "Columns or keys not used: 'System'."),
+        ("a.csv", ",text\n0,Tea", "Columns or keys not used: 'column 1'."),
+        ("a.csv", "My list,\ntext,\nTea,", "Lines above the header, not used: 'My list'."),
+        ("a.csv", "text\nTea\ntext", "Repeats of the header, left out: line 3."),
+        ("a.csv", "text\n[removed]\nTea", "Rows left out as [removed] or [deleted]: a.csv line 2."),
+        ("a.txt", "Text\nTea", "Taken as a heading: 'Text'."),
+        ("a.jsonl", '{"text": "Tea", "n": 1}\n{}', "Columns or keys not used: 'n'."),
+        ("a.json", '{"rows": [{"text": "Tea"}], "q": ["a"]}', "Columns or keys not used: 'q'."),
+        ("a.json", '{"texts": ["Tea"], "tags": ["a"]}', "Columns or keys not used: 'tags'."),
+    ],
+)
+def test_whatever_is_left_out_is_named_once_on_stderr(tmp_path, capsys, name, content, left_out):
+    assert [row.text("text") for row in read(tmp_path, name, content, {"text": []})] == ["Tea"]
+    assert capsys.readouterr() == ("", f"{tmp_path / name}: {left_out}\n")
+
+
+def test_files_of_a_folder_that_are_not_read_are_named(tmp_path):
+    for name in ("a.txt", "b.xlsx", ".DS_Store"):
+        (tmp_path / name).write_text("Tea")
+    read_table(tmp_path, {"text": []}, note=(notes := []).append)
+    assert notes == [f"{tmp_path}: Files not read: b.xlsx."]
+
+
+def test_users_own_column_names_replace_ours_and_must_exist(tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt,Asked,Mark\nx,Tea?,0.5")
+    columns = {"prompt": []}, {"score": [], "reply": []}
+    (row,) = read_table(path, *columns, named={"prompt": "asked", "score": "mark", "reply": None})
+    assert row.values == {"prompt": "Tea?", "score": "0.5"}
+    with pytest.raises(TableError, match=r"no row has 'grade'.*'Mark'"):
+        read_table(path, *columns, named={"score": "grade"})
+
+
+def test_other_columns_are_handed_over_on_request(tmp_path, capsys):
+    (path := tmp_path / "a.json").write_text('[{"kind": "Hello.", "curt": "What?"}]')
+    (row,) = read_table(path, {"positive": []}, named={"positive": "Kind"}, keep_others=True)
+    assert (row.values, row.others) == ({"positive": "Hello."}, {"curt": "What?"})
+    assert not capsys.readouterr().err
+
+
+def test_keys_beside_the_rows_are_shared_on_request(tmp_path, capsys):
+    document = {"pairs": [{"a": "1", "b": "2"}, {"a": "3", "b": "4"}], "Questions": ["x", " y"]}
+    (path := tmp_path / "a.json").write_text(json.dumps(document))
+    rows = read_table(path, {"a": [], "b": []}, shared={"prompts": ["questions"]})
+    assert [(row.text("a"), *row.texts("prompts")) for row in rows] == [(*"1xy",), (*"3xy",)]
+    assert not capsys.readouterr().err

@@ -4,17 +4,19 @@
         row.text("text"), row.text("topic")
 
 A column is found by its name or else an alias, whatever the letter case, spaces and punctuation.
-The separator and the header line are those under which the required columns appear.
+The separator and the header line are those under which the required columns appear. Whatever
+is not used (a column, a key, a title, a file in a folder) is named in a note.
 """
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from steerline.cli import terminal
 from steerline.errors import SteerlineError
-from steerline.kit.tables.delimited import delimited_rows, find_header
+from steerline.kit.tables.delimited import delimited_rows, find_header, is_doubtful
 from steerline.kit.tables.json_rows import json_rows
 from steerline.kit.tables.rows import (
     MAX_BYTES,
@@ -24,6 +26,7 @@ from steerline.kit.tables.rows import (
     Schema,
     TableError,
 )
+from steerline.kit.tables.text_rows import file_row, line_rows
 from steerline.kit.tables.writer import write_csv
 
 __all__ = ["MissingColumnError", "Row", "TableError", "read_table", "read_toml", "write_csv"]
@@ -31,34 +34,72 @@ __all__ = ["MissingColumnError", "Row", "TableError", "read_table", "read_toml",
 _JSON = {".json", ".jsonl", ".ndjson"}
 _TEXT = {".txt", ".md"}
 _SUFFIXES = _JSON | _TEXT | {".csv", ".tsv"}
+_REMOVED = re.compile(r"(?i)\[ ?(removed|deleted)( by [a-z ]{1,20})? ?\]")  # in exports of Reddit
 
 
-def read_table(path: Path | str, required: Columns, optional: Columns | None = None) -> list[Row]:
+def read_table(
+    path: Path | str,
+    required: Columns,
+    optional: Columns | None = None,
+    *,
+    named: Mapping[str, str | None] | None = None,
+    shared: Columns | None = None,
+    keep_others: bool = False,
+    whole_files: bool | None = None,
+    note: Callable[[str], None] = terminal.note,
+) -> list[Row]:
     """The rows of a CSV, TSV, JSON, JSON Lines or text file, or of all such files in a folder.
 
     Every row has every required column. Bare text fills the column when just one is required: a
     JSON string, a line of a text file or, in a folder, a whole text file.
+
+    named: the user's own names for columns, which replace ours and must be found.
+    shared: keys that a JSON file may hold beside its list of rows. Every row gets their values.
+    keep_others: put the remaining columns in `Row.others`, instead of naming them in a note.
+    whole_files: whether a text file of several lines, in a folder, is one row or is refused as
+        ambiguous. By default it is one row of the column `text`, as a story or a post is.
     """
-    path, schema = Path(path), Schema(required, optional or {})
-    files = _table_files(path)
-    rows = [row for file in files for row in _read_file(file, schema, whole=path.is_dir())]
+    path, given = Path(path), {column: name for column, name in (named or {}).items() if name}
+    schema = Schema(required, optional or {}, given, shared or {}, keep_others)
+    whole = "text" in required if whole_files is None else whole_files
+    rows = [
+        row
+        for file in _table_files(path, schema)
+        for row in _read_file(file, schema, in_folder=file != path, whole=whole)
+        if not _was_removed(row, schema)
+    ]
     if not rows:
-        raise TableError(f"{path} has no rows. Give CSV, TSV, JSON, JSON Lines or text.")
+        why = " ".join(schema.notes) or "Give CSV, TSV, JSON, JSON Lines or text."
+        raise TableError(f"{path} has no rows. {why}")
+    for column, name in given.items():
+        if not any(column in row.values for row in rows):
+            raise MissingColumnError(" ".join([f"{path}: no row has {name!r}.", *schema.notes]))
+    for text in schema.notes:
+        note(f"{path}: {text}")
     return rows
 
 
-def _table_files(path: Path) -> list[Path]:
+def _table_files(path: Path, schema: Schema) -> Iterator[Path]:
     """A file itself, or the tables under a folder, without hidden files, READMEs and licences."""
     if not path.is_dir():
-        return [path]
-    return sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in _SUFFIXES
-        and file.is_file()
-        and file.stem.lower() not in {"readme", "license", "licence"}
-        and not any(part.startswith((".", "~$", "__")) for part in file.relative_to(path).parts)
-    )
+        yield path
+    for file in sorted(path.rglob("*")):
+        name = file.relative_to(path)
+        if not file.is_file() or any(part.startswith((".", "~$", "__")) for part in name.parts):
+            continue
+        if file.suffix.lower() in _SUFFIXES and not re.fullmatch(
+            "(?i)readme|licen[cs]e", file.stem
+        ):
+            yield file
+        else:
+            schema.notes.add("Files not read", str(name))
+
+
+def _was_removed(row: Row, schema: Schema) -> bool:
+    cells = (row.values[column] for column in schema.required)
+    if removed := any(isinstance(cell, str) and _REMOVED.fullmatch(cell) for cell in cells):
+        schema.notes.add("Rows left out as [removed] or [deleted]", f"{row.path.name} {row.place}")
+    return removed
 
 
 def _read_text(path: Path) -> str:
@@ -80,7 +121,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise SteerlineError(f"{path} is not TOML: {error}.") from None
 
 
-def _read_file(path: Path, schema: Schema, *, whole: bool) -> Iterator[Row]:
+def _read_file(path: Path, schema: Schema, *, in_folder: bool, whole: bool) -> Iterator[Row]:
     text, suffix = _read_text(path), path.suffix.lower()
     if not text.strip():
         return
@@ -88,15 +129,15 @@ def _read_file(path: Path, schema: Schema, *, whole: bool) -> Iterator[Row]:
         yield from json_rows(path, text, schema)
         return
     header = find_header(text, schema)
-    plain = suffix in _TEXT or (not header and suffix not in _SUFFIXES)
-    if not plain or len(schema.required) != 1 or (header and len(header.cells) > 1):
+    bare = len(schema.required) == 1 and suffix not in {".csv", ".tsv"}
+    # Without a suffix, a column's name alone on line 1 heads a table, whose cells may be quoted.
+    lone = header and header.line == len(header.cells) == 1 and suffix not in _TEXT
+    if not bare or lone or (header and not is_doubtful(header, text, plain=True)):
         yield from delimited_rows(path, text, schema, header)
-    elif whole:
-        yield schema.item(text, path, "line 1")
+    elif in_folder:
+        yield file_row(path, text, schema, whole=whole)
     else:
-        lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-        for n, line in lines[1:] if schema.fits([lines[0][1]]) else lines:
-            yield schema.item(line, path, f"line {n}")
+        yield from line_rows(path, text, schema)
 
 
 def _without_fence(text: str) -> str:

@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from steerline.errors import SteerlineError
+from steerline.kit.tables.notes import Notes
 
 Columns = Mapping[str, Sequence[str]]  # name: aliases
 
@@ -29,6 +30,7 @@ class Row:
     path: Path
     place: str  # "line 7", or "item 3" in a JSON list
     group: str | None = None  # the key above it, in JSON such as {"happy": [...], "sad": [...]}
+    others: Mapping[str, Any] | None = None  # with `keep_others`: by the file's names
 
     @property
     def where(self) -> str:
@@ -42,6 +44,16 @@ class Row:
         if isinstance(value, list | dict):
             raise self.error(f"{column!r} must be text, not a list or an object.")
         return str(value)
+
+    def texts(self, column: str) -> list[str]:
+        """A list of texts, or one text as a list. Empty if the cell is blank."""
+        value = self.values.get(column, [])
+        items = [
+            item for item in (value if isinstance(value, list) else [value]) if not is_blank(item)
+        ]
+        if not all(isinstance(item, str) for item in items):
+            raise self.error(f"{column!r} must be text, or a list of texts.")
+        return [item.strip() for item in items]
 
     def number(self, column: str) -> float:
         """A finite number. A decimal comma is accepted unless it could mark thousands."""
@@ -63,17 +75,31 @@ def _key(name: str) -> str:
 
 @dataclass(frozen=True)
 class Schema:
+    """What one reading looks for, and its notes on the rest."""
+
     required: Columns
     optional: Columns
+    named: Mapping[str, str] = field(default_factory=dict)
+    shared: Columns = field(default_factory=dict)
+    keep_others: bool = False
+    notes: Notes = field(default_factory=Notes)
+    _located: dict[tuple[str, ...], dict[str, int]] = field(default_factory=dict)
+
+    def names(self, column: str) -> list[str]:
+        """What a column may be called, its own name first."""
+        if column in self.named:
+            return [self.named[column]]
+        return [column, *{**self.required, **self.optional}[column]]
 
     def match(self, header: Iterable[str]) -> dict[str, list[int]]:
         """Where each column is: under its own name, or else under its aliases."""
         keys = list(map(_key, header))
         found = {}
-        for name, aliases in {**self.required, **self.optional}.items():
-            for names in ({_key(name)}, set(map(_key, aliases))):
+        for column in {**self.required, **self.optional}:
+            own, *aliases = map(_key, self.names(column))
+            for names in ([own], aliases):
                 if positions := [i for i, key in enumerate(keys) if key in names]:
-                    found[name] = positions
+                    found[column] = positions
                     break
         return found
 
@@ -82,34 +108,50 @@ class Schema:
         return bool(found) and found.keys() >= self.required.keys()
 
     def locate(self, header: Sequence[str], where: str) -> dict[str, int]:
+        if known := self._located.get(tuple(header)):  # JSON repeats its keys in every row
+            return known
         found = self.match(header)
         if missing := [name for name in self.required if name not in found]:
-            names = " or ".join(map(repr, [missing[0], *self.required[missing[0]]]))
+            names = " or ".join(map(repr, self.names(missing[0])))
             found_names = f"{list(header)!r:.200}"
             raise MissingColumnError(f"{where}: no column is named {names}. Found {found_names}.")
         for name, positions in found.items():
             if len(positions) > 1:
                 both = " and ".join(repr(header[i]) for i in positions)
                 raise TableError(f"{where}: {both} could each be {name!r}. Name just one {name!r}.")
-        return {name: positions[0] for name, positions in found.items()}
+        self._located[tuple(header)] = {name: positions[0] for name, positions in found.items()}
+        return self._located[tuple(header)]
 
-    def row(self, cells: Mapping[str, Any], path: Path, place: str, group: str | None) -> Row:
-        stripped = {name: c.strip() if isinstance(c, str) else c for name, c in cells.items()}
-        row = Row({name: c for name, c in stripped.items() if not is_blank(c)}, path, place, group)
+    def row(
+        self, header: Sequence[str], cells: Sequence[Any], path: Path, place: str, group: str | None
+    ) -> Row:
+        positions = self.locate(header, f"{path}, {place}")
+        filled = {
+            i: cell.strip() if isinstance(cell, str) else cell
+            for i, cell in enumerate(cells)
+            if not is_blank(cell)
+        }
+        values = {name: filled[i] for name, i in positions.items() if i in filled}
+        others = {
+            header[i].strip() or f"column {i + 1}": cell
+            for i, cell in filled.items()
+            if i not in positions.values()
+        }
+        if not self.keep_others:
+            self.notes.unused(*others)
+        row = Row(values, path, place, group, others if self.keep_others else None)
         for name in self.required:
-            if name not in row.values:
+            if name not in values:
                 raise row.error(f"{name!r} is empty. Fill it in or delete the row.")
         return row
 
     def item(self, item: Any, path: Path, place: str, group: str | None = None) -> Row:
         """A JSON object, or bare text."""
         if isinstance(item, str) and len(self.required) == 1:
-            item = dict.fromkeys(self.required, item)
+            item = {self.names(column)[0]: item for column in self.required}
         if not isinstance(item, dict):
             raise MissingColumnError(f"{path}, {place}: expected the fields {list(self.required)}.")
-        cells = list(item.values())
-        positions = self.locate(list(item), f"{path}, {place}")
-        return self.row({name: cells[i] for name, i in positions.items()}, path, place, group)
+        return self.row(list(item), list(item.values()), path, place, group)
 
 
 def is_blank(cell: Any) -> bool:
