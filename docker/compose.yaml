@@ -36,7 +36,7 @@ services:
     command: >-
       serve ${MODEL:-Qwen/Qwen2.5-32B-Instruct} --host 0.0.0.0 --port 8000
       --max-model-len ${MAX_MODEL_LEN:-8192}
-      --gpu-memory-utilization ${GPU_MEMORY_UTILIZATION:-0.95}
+      ${GPU_MEMORY_UTILIZATION:+--gpu-memory-utilization=$GPU_MEMORY_UTILIZATION}
       ${MODEL_FLAGS:-} ${EXTRA_FLAGS:-}
     environment:
       STEERLINE_API_KEY: ${STEERLINE_API_KEY:?run ./init.sh to make the keys}
@@ -48,7 +48,6 @@ services:
       HF_TOKEN:
       CUDA_DEVICE_ORDER: PCI_BUS_ID # as nvidia-smi numbers them
       CUDA_VISIBLE_DEVICES: ${GPUS:-0}
-      VLLM_HOST_IP: 127.0.0.1 # the engine's own sockets have no key
     ports: ["${BIND_ADDRESS:-127.0.0.1}:${PORT:-8000}:8000"]
     volumes:
       - ${WEIGHTS_DIR:-weights}:/home/vllm/weights

@@ -67,6 +67,14 @@ def test_the_default_is_qwen_at_layer_40_on_loopback(compose):
 
 
 @pytest.mark.slow
+def test_the_cards_memory_is_capped_only_when_asked(compose):
+    for path in MODELS:
+        assert "utilization" not in " ".join(compose(path.read_text())["server"]["command"])
+    command = compose("GPU_MEMORY_UTILIZATION=0.8")["server"]["command"]
+    assert "--gpu-memory-utilization=0.8" in command
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("secret", SECRETS)
 def test_no_secret_has_a_default(compose, folder, secret):
     env = folder / ".env"

@@ -51,6 +51,12 @@ def flip_one_bit(folder):
     (folder / "model.safetensors").write_bytes(data)
 
 
+def drop_a_merge(folder):
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    tokenizer["model"]["merges"].pop()
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
 def new_sampling(folder):
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.2}))
 
@@ -61,7 +67,7 @@ def test_the_fingerprint_follows_the_model_and_not_its_folder(tmp_path):
         new_sampling,
         replace_in("config.json", b"1e-06", b"1e-05"),
         replace_in("chat_template.jinja", b"helpful", b"unkind"),
-        replace_in("tokenizer.json", b'"individual_digits": true', b'"individual_digits": false'),
+        drop_a_merge,
     ]
     original = Path(tiny_checkpoint("qwen3"))
     found = [identify(original)]

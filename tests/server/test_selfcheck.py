@@ -30,13 +30,13 @@ def test_a_sound_hook_passes(verdicts):
 @pytest.mark.parametrize(
     ("fault", "verdict"),
     [
-        ("no hook", "an add at layer 0, in a prefill, is off by 100%"),
+        ("no hook", "in a prefill, is off by 100%"),
         ("a tenth too weak", "an add at layer 2, in a prefill"),
         ("no clamp", "a clamp at layer 3"),
         ("only in decoding", "in a decoding step"),
         ("only when shared", "shared trunk"),
         ("returns its input", "is off by"),
-        ("partial sums", "is off by"),
+        ("partial sums", "an add at layer 2"),
         ("offloading", "layer 2"),
     ],
 )

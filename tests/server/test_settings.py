@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from dataclasses import fields
 from functools import reduce
 from types import SimpleNamespace
 
@@ -114,7 +115,7 @@ def test_a_cpu_runs_the_dtype_that_it_does_well(
     ],
 )
 def test_the_engines_sockets_stay_on_loopback_on_one_machine(flags, local):
-    usual = vars(EngineArgs) | {"headless": False}
+    usual = {field.name: field.default for field in fields(EngineArgs)} | {"headless": False}
     host.keep_sockets_local(Namespace(**usual | flags))
     assert (host.LOOPBACK.items() <= os.environ.items()) == local
 

@@ -18,7 +18,6 @@ from steerline_server.api.service import Service
 from steerline_server.api.steering import Steerer
 from steerline_server.api.store import VectorStore
 from steerline_server.api.vllm.engine import Engine
-from steerline_server.api.vllm.errors import answer_refusals
 from steerline_server.api.vllm.identity import fingerprint_of
 from steerline_server.api.window import Window
 from steerline_server.settings import ServerSettings
@@ -32,7 +31,6 @@ class Plugin:
         app.router.routes[:] = [r for r in app.routes if SERVED.fullmatch(getattr(r, "path", ""))]
         for routes in (completions, batch, activations, vectors, about, playground):
             app.include_router(routes.router)
-        answer_refusals(app)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         """The guard lets nothing through until the last line has run."""

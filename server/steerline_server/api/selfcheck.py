@@ -21,6 +21,7 @@ logger = logging.getLogger("vllm.steerline")
 LENGTH = 8  # shorter than a KV block, so the prefix cache plays no part
 WATCHED = 64  # tokens, at each position
 SIZE = 0.5  # of the stream's norm: well above rounding, and not so large that more looks the same
+FELT = 1e-4  # the least change in the watched log-probabilities that counts as an effect
 # How far the two paths may differ, as a share of the probe's effect.
 EXACT, ROUNDED = 0.02, 0.3  # in float32; in anything narrower
 
@@ -35,21 +36,25 @@ async def check(engine: Engine, share: bool) -> None:
         raise _failure(f"the hook on layer {lost[0]} did not run (weight offloading removes it)")
     probes = meter.probes(norms)
     expected = await meter.read(probes.values(), reference=True)
-    effects = _distance(expected, plain)  # [probes, positions]
+    effects = _distance(expected, plain).clip(min=FELT)  # [probes, positions]
     errors = _distance(await meter.read(probes.values()), expected) / effects
+    errors[effects <= FELT] = 1  # a probe that moves nothing proves nothing
+    allowed = EXACT if engine.exact else ROUNDED
+
+    def judge(what: str, error: float) -> None:
+        if not error <= allowed:
+            size = min(error, 9.99)
+            raise _failure(f"{what} is off by {size:.0%} of its effect, and {allowed:.0%} passes")
+
     # Medians, since in 16 bits a mixture of experts now and then picks another expert.
-    prefills = dict(zip(probes, np.median(errors[:, :-1], 1), strict=True))
-    found = {f"{name}, in a prefill,": error for name, error in prefills.items()}
-    found["a probe in a decoding step"] = np.median(errors[:, -1])
+    prefills = np.median(errors[:, :-1], 1)
+    judge(f"{[*probes][prefills.argmax()]}, in a prefill,", prefills.max())
+    judge("a probe in a decoding step", np.median(errors[:, -1]))
     if share:  # several, since the first request may have a step to itself
         siblings = await meter.read([*probes.values()][-1:] * 3 + [None] * 3, share=Share.ALWAYS)
         errors = _distance(siblings, np.repeat([expected[-1], plain], 3, 0)) / effects[-1]
-        found["a probe on the shared trunk (see --no-shared-trunk)"] = np.median(errors, 1).max()
-    allowed = EXACT if engine.exact else ROUNDED
-    for what, error in found.items():
-        if not error <= allowed:
-            raise _failure(f"{what} is off by {error:.0%} of its effect, and {allowed:.0%} passes")
-    logger.info("Self-check passed: probes are within %.2g of their effect.", max(found.values()))
+        judge("a probe on the shared trunk (see --no-shared-trunk)", np.median(errors, 1).max())
+    logger.info("Self-check passed: each probe is within %.2g of its effect.", prefills.max())
 
 
 class _Meter:

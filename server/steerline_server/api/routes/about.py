@@ -6,8 +6,9 @@ from fastapi import APIRouter
 
 from steerline.wire import ServerInfo
 from steerline_server.api.service import Served
+from steerline_server.api.vllm.errors import RefusingRoute
 
-router = APIRouter()
+router = APIRouter(route_class=RefusingRoute)
 
 
 @router.get("/v1/info")

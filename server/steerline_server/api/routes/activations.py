@@ -19,11 +19,12 @@ from steerline_server import limits
 from steerline_server.api.service import Seated, Served, Service
 from steerline_server.api.steering import unit, usable
 from steerline_server.api.vllm import prompts
+from steerline_server.api.vllm.errors import RefusingRoute
 from steerline_server.api.vllm.prompts import Prompt
 from steerline_server.api.window import Job, Window
 from steerline_server.engine.order import Capture, Order
 
-router = APIRouter(dependencies=[Depends(prompts.validate_json_request)])
+router = APIRouter(dependencies=[Depends(prompts.validate_json_request)], route_class=RefusingRoute)
 FEW_INPUTS = 4
 Inputs = Field(max_length=limits.ACTIVATION_INPUTS)
 

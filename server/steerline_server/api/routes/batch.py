@@ -21,12 +21,12 @@ from steerline_server.api.service import Seated, Served, Service
 from steerline_server.api.steering import Entry
 from steerline_server.api.streaming import SeatedStream
 from steerline_server.api.vllm import prompts
-from steerline_server.api.vllm.errors import as_api_error
+from steerline_server.api.vllm.errors import RefusingRoute, as_api_error
 from steerline_server.api.vllm.prompts import Prompt
 from steerline_server.api.window import Job
 from steerline_server.engine.order import Order, Share
 
-router = APIRouter(dependencies=[Depends(prompts.validate_json_request)])
+router = APIRouter(dependencies=[Depends(prompts.validate_json_request)], route_class=RefusingRoute)
 Result = dict[str, Any]
 Work = Callable[[Order], Awaitable[Result]]
 _ITEM = TypeAdapter(BatchItem)

@@ -15,9 +15,9 @@ from steerline_server.api.misplaced import refuse_misplaced
 from steerline_server.api.service import Served, Service
 from steerline_server.api.steering import Entry
 from steerline_server.api.vllm import prompts
-from steerline_server.api.vllm.errors import from_body
+from steerline_server.api.vllm.errors import RefusingRoute, from_body
 
-router = APIRouter(dependencies=[Depends(prompts.validate_json_request)])
+router = APIRouter(dependencies=[Depends(prompts.validate_json_request)], route_class=RefusingRoute)
 OpenAIRequest = prompts.ChatRequest | prompts.TextRequest
 
 

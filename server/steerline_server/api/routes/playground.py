@@ -5,6 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter, Response
 
 from steerline.errors import NotFoundError
+from steerline_server.api.vllm.errors import RefusingRoute
 
 FOLDER = Path(__file__).parents[2] / "playground"
 TYPES = {
@@ -22,7 +23,7 @@ HEADERS = {
     "cache-control": "no-cache",  # an upgrade must not mix old modules with new ones
 }
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(include_in_schema=False, route_class=RefusingRoute)
 
 
 @router.api_route("/", methods=["GET", "HEAD"])

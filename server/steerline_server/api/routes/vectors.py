@@ -9,8 +9,9 @@ from steerline.errors import InvalidRequestError, explain
 from steerline.wire import ModelInfo, VectorInfo
 from steerline_directions.vector import Vector, VectorError
 from steerline_server.api.service import Served
+from steerline_server.api.vllm.errors import RefusingRoute
 
-router = APIRouter(prefix="/v1/vectors")
+router = APIRouter(prefix="/v1/vectors", route_class=RefusingRoute)
 
 
 class VectorBody(BaseModel):

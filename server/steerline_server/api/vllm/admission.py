@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from vllm import envs
 from vllm.exceptions import VLLMValidationError
 
 from steerline_server import limits
@@ -31,10 +32,13 @@ def admitted(request: Any) -> Any:
             f"and the model's own end tokens make {count}, and with min_tokens the limit is "
             f"{limits.STOP_TOKENS}",
         )
+    most = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS  # 0.36 checks this itself
+    if (count := sum(map(len, params.bad_words_token_ids or ()))) > most:
+        raise _refusal("bad_words", f"take {count} tokens, and the limit is {most}")
     for name, (low, high) in _RANGES.items():
         if not low <= getattr(params, name) <= high:
             raise _refusal(name, f"must be between {low:g} and {high:g}")
-    _encoded((params, request.request_id, request.cache_salt, request.priority, request.session_id))
+    _encoded((params, request.cache_salt, request.priority, request.session_id))
     return request
 
 

@@ -1,9 +1,13 @@
 """vLLM's and FastAPI's failures as ours: one shape, a sentence, and a reason to act on."""
 
+from collections.abc import Callable, Coroutine
+from typing import Any
+
 import jinja2
-from fastapi import FastAPI, Request
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from pydantic import ValidationError
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMClientError
@@ -14,9 +18,20 @@ from steerline.errors import APIError, InvalidRequestError, Reason, error_for, e
 _TOO_LONG = ("maximum context length", "maximum model length", "max_model_len=")
 
 
-def answer_refusals(app: FastAPI) -> None:
-    for kind in (APIError, RequestValidationError, VLLMClientError, ValueError, TypeError):
-        app.exception_handler(kind)(_refuse)
+class RefusingRoute(APIRoute):
+    """Not the application's exception handlers, since vLLM sets those after its plugins."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_or_refuse(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except (APIError, RequestValidationError, VLLMClientError, ValueError) as error:
+                refusal = as_api_error(error)
+                return JSONResponse({"error": refusal.body()}, refusal.status)
+
+        return handle_or_refuse
 
 
 def as_api_error(error: Exception) -> APIError:
@@ -49,8 +64,3 @@ def _invalid(error: ValidationError | RequestValidationError) -> APIError:
             problem |= {"loc": [], "msg": f"The body is not JSON, from character {place[0]}"}
     param = ".".join(map(str, problems[0]["loc"]))  # type: ignore[call-overload]
     return InvalidRequestError(f"{explain(problems).rstrip('.')}.", param[:100] or None)
-
-
-async def _refuse(_: Request, error: Exception) -> JSONResponse:
-    refusal = as_api_error(error)
-    return JSONResponse({"error": refusal.body()}, refusal.status)
