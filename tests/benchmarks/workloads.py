@@ -12,6 +12,7 @@ from steerline_directions.models import default_layer
 from tests.benchmarks.contenders import Sweep
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+POST_ALPHAS = (-0.25, -0.1, 0.1, 0.25)
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,10 @@ def _chats(texts):
     return [[{"role": "user", "content": text}] for text in texts]
 
 
+def chats_in(path):
+    return _chats(_texts(path))
+
+
 def workloads(model, stories=None, posts=None, vector=None):
     """By name, each built when it is called."""
     the = Inputs(model)
@@ -92,25 +97,25 @@ def workloads(model, stories=None, posts=None, vector=None):
         return inputs.sweep(inputs.prompts(3, 100), 11, 16, even)
 
     def real_posts():
-        chats = _chats(_texts(posts))
-        alphas = [(-0.25, -0.1, 0.1, 0.25)[i % 4] for i in range(len(chats))]
+        chats = chats_in(posts)
+        alphas = [POST_ALPHAS[i % 4] for i in range(len(chats))]
         own = {"vector": np.load(vector).astype(np.float32).ravel()} if vector else {}
         return the.sweep(chats, 0, 32, even, alphas=alphas, paired=True, **own)
 
     return {
         "mixed": the.mixed,
-        "scoring": lambda: the.sweep(the.prompts(6, 200), 21, 0, {"stock": 2.2}),
+        "scoring": lambda: the.sweep(the.prompts(6, 200), 21, 0, {"stock": 2.3}),
         "generation": lambda: the.sweep(
-            the.prompts(16, 64), 11, 64, {"stock": 1.15, "lens": 2, "transformers": 3.2}
+            the.prompts(16, 64), 11, 64, {"stock": 1.2, "lens": 2, "transformers": 3.2}
         ),
-        "study": lambda: the.sweep(_chats(study), 11, 300, {"stock": 1.0, "lens": 1.8}),
-        "long": lambda: the.sweep(the.prompts(3, 400), 21, 32, {"stock": 1.6}),
+        "study": lambda: the.sweep(_chats(study), 11, 300, {"stock": 1.05, "lens": None}),
+        "long": lambda: the.sweep(the.prompts(3, 400), 21, 32, {"stock": 1.7}),
         "long-generation": lambda: the.sweep(
             the.prompts(3, 400), 21, 32, even, positions="generation"
         ),
         "extract-one": lambda: the.extraction(stories, [the.layer], {"stock": 1.45, "lens": 2}),
         "extract-all": lambda: the.extraction(
-            stories, list(range(the.depth)), {"stock": 0.92, "lens": 3}
+            stories, list(range(the.depth)), {"stock": 0.92, "lens": None}
         ),
         **({"posts": real_posts} if posts else {}),
         # Inputs that nothing was tuned on.

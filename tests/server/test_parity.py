@@ -163,9 +163,10 @@ def shares(bench):
     return bench.stack.model not in ("cohere", "qwen3_moe")
 
 
-def test_the_v2_runner_is_scheduled_asynchronously(bench):
-    asynchronous = "Scheduling with AsyncSteeringScheduler" in bench.server.log.read_text()
-    assert asynchronous or bench.stack.env is dict
+def test_the_stack_is_what_it_claims_to_be(bench):
+    log = bench.server.log.read_text()
+    assert "Scheduling with AsyncSteeringScheduler" in log or bench.stack.env is dict
+    assert ("Graph capturing finished" in log) == (on_gpu() and bench.stack.compiled)
 
 
 def test_every_op_and_position_matches_in_a_mixed_batch(bench):

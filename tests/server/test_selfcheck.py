@@ -1,7 +1,6 @@
 """The self-check, on a real engine with one planted fault after another."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -10,14 +9,14 @@ import pytest
 from steerline import SteerlineError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.servers import serve
+from tests.support.stacks import python_path
 
 
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     shutil.copy(Path(__file__).parents[1] / "support/faulty_hooks.py", folder / "sitecustomize.py")
-    path = os.pathsep.join([str(folder), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
-    env = {"PYTHONPATH": path, "FAULTS_FOLDER": str(folder)}
+    env = python_path(folder) | {"FAULTS_FOLDER": str(folder)}
     with pytest.raises(SteerlineError, match="failed its self-check"):
         serve(tiny_checkpoint("qwen3"), folder, env=env).__enter__()
     return json.loads((folder / "verdicts.json").read_text())

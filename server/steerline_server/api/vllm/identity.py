@@ -19,7 +19,7 @@ def fingerprint_of(client: Any, state: Any, started: float) -> str:
         name: weight_files(adapter.lora_path, None)
         for name, adapter in sorted(state.openai_serving_models.lora_requests.items())
     }
-    made_up = config.load_config.load_format in ("dummy", "random")
+    made_up = config.load_config.load_format == "dummy"
     adapter_configs = [
         config for files in adapters.values() for file in files[:1]
         if (config := file.with_name("adapter_config.json")).exists()

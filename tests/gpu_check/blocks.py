@@ -1,14 +1,10 @@
-"""`make gpu-check`: our hook, trunk and capture on a card, with only PyTorch and Transformers.
+"""Our hook, trunk and capture on a card, with only PyTorch and Transformers.
 
 Random weights of Qwen2.5-32B's shape. Parity runs in float32 on four blocks; timing runs in
 bfloat16 on as many as asked for. The decode step has no KV cache to read, so the hook's share of
-it is an upper bound. With vLLM installed, the parity tests and the benchmarks follow.
+it is an upper bound.
 """
 
-import argparse
-import importlib.util
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -247,34 +243,18 @@ def time_capture(stock, rig, layer):
     print(f"capture, 40 × 200 tokens: one layer {plain / one:.2f}×, all {plain / every:.2f}×")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=16, help="for timing; each takes 2 GB")
-    parser.add_argument("--toy", action="store_true", help="try this script itself, on the CPU")
-    options = parser.parse_args()
-    if not options.toy and not torch.cuda.is_available():
-        sys.exit("There is no CUDA device here.")
-    shape, device = (TOY, "cpu") if options.toy else (QWEN_32B, "cuda")
-    print("a toy model on the CPU" if options.toy else torch.cuda.get_device_name())
+def blocks(layers, toy):
+    shape, device = (TOY, "cpu") if toy else (QWEN_32B, "cuda")
+    print("a toy model on the CPU" if toy else torch.cuda.get_device_name())
     transformers.AttentionInterface.register("packed", packed)
     with torch.no_grad():
         check_parity(rig := Rig(shape, 4, torch.float32, device))
         check_capture(rig)
         torch.compiler.reset()
-        stock, rig = (Rig(shape, options.layers, torch.bfloat16, device) for _ in range(2))
+        stock, rig = (Rig(shape, layers, torch.bfloat16, device) for _ in range(2))
         rig.model.load_state_dict(stock.model.state_dict(), assign=True)
         rig.attach()
-        layer = round(0.64 * options.layers) - 1
+        layer = round(0.64 * layers) - 1
         time_hook(stock, rig, layer)
         time_trunk(stock, rig, layer)
         time_capture(stock, rig, layer)
-        del stock, rig
-    if not options.toy and importlib.util.find_spec("vllm"):
-        torch.compiler.reset()
-        torch.cuda.empty_cache()
-        subprocess.run([sys.executable, "-m", "pytest", "tests/server/test_parity.py"], check=True)
-        subprocess.run([sys.executable, "-m", "tests.benchmarks"], check=True)
-
-
-if __name__ == "__main__":
-    main()
