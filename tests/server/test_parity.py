@@ -16,7 +16,7 @@ from steerline import Client, InvalidRequestError
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.oracle import oracle_for
 from tests.support.servers import metric, serve
-from tests.support.stacks import on_gpu, production_env, v2_env
+from tests.support.stacks import experts_env, on_gpu, production_env, v2_env
 
 TOLERANCE = 1e-3
 BLOCK = 32
@@ -68,7 +68,7 @@ STACKS = {
     ),
 }
 STACKS["data-parallel-experts"] = slow(
-    replace(STACKS["data-parallel"].values[0], model="qwen3_moe")
+    replace(STACKS["data-parallel"].values[0], model="qwen3_moe", env=experts_env)
 )
 
 
@@ -165,7 +165,8 @@ def shares(bench):
 
 def test_the_stack_is_what_it_claims_to_be(bench):
     log = bench.server.log.read_text()
-    assert "Scheduling with AsyncSteeringScheduler" in log or bench.stack.env is dict
+    v2 = bench.stack.env in (production_env, v2_env)
+    assert "Scheduling with AsyncSteeringScheduler" in log or not v2
     assert ("Graph capturing finished" in log) == (on_gpu() and bench.stack.compiled)
 
 
