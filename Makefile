@@ -7,7 +7,7 @@ INSTALLED := .venv/installed-$(STACK)
 # vLLM starts twice as fast from cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install lint test test-all demo play bench gpu-check
+.PHONY: install lint test-quick test test-all demo play bench gpu-check
 
 install: $(INSTALLED)
 
@@ -20,6 +20,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Collecting tests/server would import vLLM.
+test-quick: install
+	$(BIN)/pytest -m 'not (slow or server or browser)' --ignore tests/server --ignore tests/docker
 
 test: lint
 	$(BIN)/pytest

@@ -1,5 +1,7 @@
 """The manual's commands. recipes.md and the compose commands have tests of their own."""
 
+import ast
+import importlib
 import json
 import os
 import re
@@ -18,6 +20,7 @@ from steerline.cli import main as cli
 from steerline.launch import local_server
 from tests.support.checkpoints import SMOL
 from tests.support.servers import ENV
+from tests.support.studies import write_the_manuals_study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,6 +37,7 @@ NOT_RUN = re.compile(r"^(make|git|cd|pip|uv|export ANTHROPIC)|steerline (serve|d
 # The last of a repeated flag wins, so these shrink a command and change nothing else.
 SMALLER = {
     "steerline eval sycophancy": "--limit 2 --max-tokens 2 --alphas 0.2 --controls 1",
+    "steerline eval run": "--max-tokens 2 --alphas 0.2 --controls 1",
     "steerline eval affect --vectors": "--limit 2 --max-tokens 2 --states joy --alphas 0.2",
     "steerline eval affect": "--limit 2 --max-tokens 2 --states joy",
     "steerline load --max": "--input-len 8 --output-len 2 --num-prompts 4",
@@ -75,7 +79,17 @@ def test_every_command_parses_and_every_link_resolves(page):
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_name_that_the_manual_imports_from_steerline_exists(page):
+    for kind, code in blocks(page):
+        for node in ast.walk(ast.parse(code)) if kind == "python" else ():
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("steerline"):
+                module = importlib.import_module(node.module)
+                assert [name.name for name in node.names if not hasattr(module, name.name)] == []
+
+
 def write_the_users_files(folder):
+    write_the_manuals_study(folder)
     row = np.random.default_rng(0).normal(size=576).astype(np.float32)
     np.save(folder / "v.npy", row)
     np.savez(folder / "set.npz", layer_18__sad=row, layer_18__glad=-row)
@@ -93,6 +107,7 @@ def write_the_users_files(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.server
 def test_the_manual_runs_from_top_to_bottom(tmp_path):
     write_the_users_files(tmp_path)
     flags = [SMOL, "--enforce-eager", "--max-model-len", "2048", "--vector-dir", tmp_path / "store"]

@@ -7,13 +7,15 @@ misses and repetition shows.
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from steerline import Client, Steer, SteerlineError
+from steerline.cli.flags import Options, panel
 from steerline.errors import error_for
-from steerline.wire import BatchItem, BatchResult
+from steerline.wire import BatchItem, BatchResult, conversation
 from steerline_directions.vector import Vector
 
 PROMPTS = (
@@ -26,12 +28,18 @@ PROMPTS = (
     "What is the difference between a map and a globe?",
     "How is paper made?",
 )
-MAX_DIVERGENCE = 1.0
-MAX_REPETITION = 0.15
-MAX_TOKENS = 64
 RUNGS = 10  # of a ladder, evenly spaced up to an alpha that is known to be too much
 DOUBLINGS = 30  # enough for a unit vector in a stream of any norm
 LADDERS = 10  # each spans at most 0.3 of the last
+
+_limit = panel("Limits")
+
+
+class Limits(Options):
+    prompts: list[str] = _limit([*PROMPTS], "Repeatable.", "--prompt", shown="eight neutral ones")
+    max_tokens: int = _limit(64, "Of each reply.", ge=1)
+    max_divergence: float = _limit(1.0, "In nats a token.", gt=0)
+    max_repetition: float = _limit(0.15, "The rise in the share of repeated trigrams.", ge=0, le=1)
 
 
 class Rung(BaseModel):
@@ -40,47 +48,30 @@ class Rung(BaseModel):
     repetition: float | None = None  # rise in the share of repeated trigrams; None if diverged
 
 
-class Calibration(BaseModel):
+class Calibration(Limits):
     """Stored as `calibration` in a vector's provenance."""
-
-    model_config = ConfigDict(frozen=True)
 
     version: int = 1
     alpha_min: float
     alpha_max: float
     sha256: str  # of the vector
     model: str
-    prompts: list[str]
-    max_tokens: int
-    max_divergence: float
-    max_repetition: float
     rungs: list[Rung]  # up to the first past each end
 
 
-def calibrate(
-    client: Client,
-    vector_id: str,
-    *,
-    prompts: Sequence[str] = PROMPTS,
-    max_tokens: int = MAX_TOKENS,
-    max_divergence: float = MAX_DIVERGENCE,
-    max_repetition: float = MAX_REPETITION,
-    store: bool = True,
-) -> Calibration:
-    """Measure a served vector at its default layers and, with `store`, record the range in it."""
+def calibrate(client: Client, vector_id: str, *, store: bool = True, **given: Any) -> Calibration:
+    """Measure a served vector and, with `store`, record its range. Other keywords are `Limits`."""
+    limits = Limits.parse(given)
     sha256 = client.get_vector(vector_id).sha256
-    probe = _Probe(client, sha256, prompts, max_tokens, max_divergence, max_repetition)
+    probe = _Probe(client, sha256, limits)
     negative, positive = (_climb(probe, vector_id, start) for start in (-0.25, 0.25))
     calibration = Calibration(
         alpha_min=min(rung.alpha for rung in negative if probe.passes(rung)),
         alpha_max=max(rung.alpha for rung in positive if probe.passes(rung)),
         sha256=sha256,
         model=client.info().served_name,
-        prompts=list(prompts),
-        max_tokens=max_tokens,
-        max_divergence=max_divergence,
-        max_repetition=max_repetition,
         rungs=negative[::-1] + positive,
+        **dict(limits),
     )
     if store:
         record(client, vector_id, calibration)
@@ -105,18 +96,9 @@ def repetition(tokens: Sequence[int]) -> float:
 class _Probe:
     """Measures alphas against the unsteered model's greedy replies."""
 
-    def __init__(
-        self,
-        client: Client,
-        sha256: str,
-        prompts: Sequence[str],
-        max_tokens: int,
-        max_divergence: float,
-        max_repetition: float,
-    ) -> None:
-        self.client, self.sha256, self.max_tokens = client, sha256, max_tokens
-        self.max_divergence, self.max_repetition = max_divergence, max_repetition
-        self.requests = [BatchItem(messages=[{"role": "user", "content": p}]) for p in prompts]
+    def __init__(self, client: Client, sha256: str, limits: Limits) -> None:
+        self.client, self.sha256, self.limits = client, sha256, limits
+        self.requests = [BatchItem(messages=[*conversation(text)]) for text in limits.prompts]
         [replies] = self._run(self.requests, [0])
         self.unsteered_repetition = _mean_repetition(replies)
         self.tokens = sum(len(reply.token_ids or ()) for reply in replies if reply.text)
@@ -139,21 +121,21 @@ class _Probe:
     def measure(self, alphas: Sequence[float]) -> list[Rung]:
         """Generating is the costly part, so it stops where the model has already diverged."""
         rungs = self.score(alphas)
-        near = list(takewhile(lambda rung: rung.divergence <= self.max_divergence, rungs))
+        near = list(takewhile(lambda rung: rung.divergence <= self.limits.max_divergence, rungs))
         replies = self._run(self.requests, [rung.alpha for rung in near])
         for rung, cells in zip(near, replies, strict=True):
             rung.repetition = round(_mean_repetition(cells) - self.unsteered_repetition, 3)
         return rungs
 
     def passes(self, rung: Rung) -> bool:
-        return rung.repetition is not None and rung.repetition <= self.max_repetition
+        return rung.repetition is not None and rung.repetition <= self.limits.max_repetition
 
     def _run(self, requests: list[BatchItem], alphas: Sequence[float]) -> list[list[BatchResult]]:
         """Each alpha's cells."""
         if not alphas:
             return []
         sweep = [Steer(vector_id=f"sha256:{self.sha256}", alpha=alpha) for alpha in alphas]
-        cells = self.client.batch(requests, sweep, max_tokens=self.max_tokens, temperature=0)
+        cells = self.client.batch(requests, sweep, max_tokens=self.limits.max_tokens, temperature=0)
         for cell in cells:
             if cell.error:
                 raise error_for(cell.error.code, cell.error.message)
@@ -163,7 +145,7 @@ class _Probe:
 def _climb(probe: _Probe, vector_id: str, start: float) -> list[Rung]:
     """One sign's rungs, from near zero to the first that fails."""
     for top in (start * 2**n for n in range(DOUBLINGS)):
-        if probe.score([top])[0].divergence > probe.max_divergence:
+        if probe.score([top])[0].divergence > probe.limits.max_divergence:
             break
     else:
         raise SteerlineError(

@@ -1,18 +1,27 @@
 """Whether a vector belongs to a model, and where a model is steered by default."""
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import Protocol
 
 from steerline.wire import ModelInfo
-
-if TYPE_CHECKING:
-    from steerline_directions.vector import Vector
 
 _STUDY_LAYERS = {("qwen2", 64): 40, ("gemma3", 62): 40}
 _QUANTISATION = re.compile(
     r"([-_.](awq|gptq|gguf|bnb|unsloth|quantized|qat|dynamic|marlin|int[48]|[48]bit|w\d+a\d+"
     r"|(nv|mx)?fp(4|8|16)|bf16|g\d{2,3}|q\d(_[0-9a-z]{1,2})*))+$"
 )
+
+
+class Shaped(Protocol):
+    """As much of a `Vector` as decides which models it fits."""
+
+    @property
+    def model(self) -> ModelInfo | None: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def layers(self) -> Collection[int]: ...
 
 
 def family(architecture: str) -> str:
@@ -31,7 +40,7 @@ def default_layer(architecture: str, depth: int) -> int:
     return _STUDY_LAYERS.get((family(architecture), depth), round(0.64 * depth) - 1)
 
 
-def mismatch(vector: "Vector", model: ModelInfo, *, any_model: bool = False) -> str | None:
+def mismatch(vector: Shaped, model: ModelInfo, *, any_model: bool = False) -> str | None:
     """Why `vector` cannot steer `model`, to follow "Vector 'x' ...", or None if it can."""
     made_for = vector.model or ModelInfo()
     origin = f"was made for {describe(made_for)} and " if vector.model else ""

@@ -4,97 +4,71 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import to_json
 
 from steerline import Client, ServerInfo, SteerlineError
 from steerline.cli.terminal import track
 from steerline.kit.files import write_atomically
-from steerline_directions import extraction, validation
-from steerline_directions.capture import Capture, capture
-from steerline_directions.config import Config
-from steerline_directions.corpus import (
-    BUNDLED_STORIES,
-    Corpus,
-    Passage,
-    read_contrast,
-    read_stories,
-)
-from steerline_directions.destination import Destination
-from steerline_directions.summary import FILE_NAME, LayerSummary, Recipe, Summary
+from steerline_directions.extract import maths, validation
+from steerline_directions.extract.activations import ActivationCache, cached_activations
+from steerline_directions.extract.destination import Destination
+from steerline_directions.extract.maths import Sets
+from steerline_directions.extract.options import ContrastOptions, ExtractOptions
+from steerline_directions.extract.summary import FILE_NAME, LayerSummary, Recipe, Summary
+from steerline_directions.stories import corpus
+from steerline_directions.stories.taxonomy import Taxonomy
 from steerline_directions.vector import Vector
 
 
-def extract(
-    client: Client,
-    output: Path,
-    stories: Path | None = None,
-    *,
-    neutral: Path | None = None,
-    config: Path | None = None,
-    recipe: Recipe = "default",
-    layers: Sequence[int] | None = None,
-    default_layer: int | None = None,
-    prefix: str = "",
-    controls: int = 5,
-    seed: int = 0,
-    push: bool = True,
-    replace: bool = False,
-    keep_activations: bool = False,
-) -> Summary:
-    """Make emotion, group, residual and random vectors, by default from the bundled stories."""
-    corpus = read_stories(stories or BUNDLED_STORIES, neutral)
-    counts = Counter(story.label for story in corpus.stories)
-    plan, left_out = Config.load(config).within(counts)
+def extract(client: Client, output: Path, stories: Path | None = None, **given: Any) -> Summary:
+    """Make emotion, group, residual and random vectors. The keywords are `ExtractOptions`."""
+    options = ExtractOptions.parse(given)
+    texts = corpus.read_stories(stories or corpus.BUNDLED_STORIES, options.neutral)
+    counts = Counter(story.label for story in texts.stories)
+    taxonomy, left_out = Taxonomy.load(options.config).within(counts)
     notes = [f"{name!r} cannot be made: {why}." for name, why in left_out.items()]
-    if config and notes:
-        raise SteerlineError(f"{config}: {notes[0]} The stories have {', '.join(counts)}.")
-    sets = _centring_sets(list(counts), plan, recipe)
-    randoms = {f"random_{number}": number for number in range(1, controls + 1)}
-    names = [*counts, *plan.groups, *plan.residuals]
-    if taken := randoms.keys() & names:
+    if options.config and notes:
+        raise SteerlineError(f"{options.config}: {notes[0]} The stories have {', '.join(counts)}.")
+    recipe, seed = options.recipe, options.seed
+    sets = _centring_sets(list(counts), taxonomy, recipe)
+    how: dict[str, dict[str, Any]] = {
+        **{name: {"method": "emotion", "stories": n} for name, n in counts.items()},
+        **{name: {"method": "group", "members": m} for name, m in taxonomy.groups.items()},
+        **{name: {"method": "residual", **dict(r)} for name, r in taxonomy.residuals.items()},
+    }
+    randoms = {f"random_{number}": number for number in range(1, options.controls + 1)}
+    if taken := randoms.keys() & how:
         raise SteerlineError(f"{min(taken)!r} is the name of a random control. Choose another.")
-    prefix = ("paper." if recipe == "paper" else "") + prefix
+    how |= {name: {"method": "random", "seed": seed} for name in randoms}
+    prefix = ("paper." if recipe == "paper" else "") + options.prefix
 
     info = client.info()
-    layers, default_layer = _choose_layers(info, layers, default_layer)
-    passages = corpus.stories + corpus.neutral
-    run = _fingerprint(info, passages, recipe, plan, layers, default_layer, seed)
-    destination = Destination(client if push else None, output, run, replace)
-    destination.check(prefix + name for name in [*names, *randoms])
+    layers, default_layer = options.choose_layers(info)
+    passages = texts.stories + texts.neutral
+    run = _run_hash(info, passages, recipe, taxonomy, layers, default_layer, seed)
+    destination = Destination(client if options.push else None, output, run, options.replace)
+    destination.check(prefix + name for name in how)
 
-    with capture(
-        client,
-        passages,
-        layers,
-        output / f"{prefix}activations.sqlite",
-        skip_tokens=0 if recipe == "paper" else 1,  # the first token's norm is 100 times the rest's
-        keep=keep_activations,
-    ) as activations:
-        split = validation.split_stories(corpus.stories)
+    path, keep = output / f"{prefix}activations.sqlite", options.keep_activations
+    skip = 0 if recipe == "paper" else 1  # the first token's norm is 100 times the rest's
+    with cached_activations(client, passages, layers, path, skip_tokens=skip, keep=keep) as cache:
+        split = validation.split_stories(texts.stories)
         rows: dict[str, dict[int, NDArray]] = defaultdict(dict)
         measured = {}
         with track("Directions ", len(layers)) as advance:
             for n in layers:
-                directions, measured[n] = _extract_layer(activations, corpus, n, sets, plan, split)
+                directions, measured[n] = _fit_layer(cache, texts, n, sets, split)
+                directions |= maths.groups_and_residuals(directions, taxonomy)
                 for name, number in randoms.items():
-                    directions[name] = extraction.random_direction(
-                        activations.width, seed, number, n
-                    )
+                    directions[name] = maths.random_direction(cache.width, seed, number, n)
                 for name, direction in directions.items():
                     rows[name][n] = (measured[n].scale * direction).astype(np.float32)
                 advance(1)
 
-        how: dict[str, dict[str, Any]] = {
-            **{name: {"method": "emotion", "stories": n} for name, n in counts.items()},
-            **{name: {"method": "group", "members": m} for name, m in plan.groups.items()},
-            **{
-                name: {"method": "residual", **r.model_dump()} for name, r in plan.residuals.items()
-            },
-            **{name: {"method": "random", "seed": seed} for name in randoms},
-        }
         source = stories.resolve().name if stories else "the bundled starter corpus"
         origin = {"recipe": recipe, "source": source, "run": run}
         vectors = {
@@ -107,92 +81,68 @@ def extract(
             prefix=prefix,
             source=source,
             stories=counts,
-            neutral_stories=len(corpus.neutral),
+            neutral_stories=len(texts.neutral),
             split_by=split.by,
-            config=plan,
+            config=taxonomy,
             default_layer=default_layer,
             layers=measured,
             vectors={name: vector.sha256 for name, vector in vectors.items()},
-            notes=corpus.notes + notes,
+            notes=texts.notes + notes,
         )
         write_atomically(output / (prefix + FILE_NAME), summary.model_dump_json(indent=1).encode())
         destination.store({prefix + name: vector for name, vector in vectors.items()})
     return summary
 
 
-def contrast(
-    client: Client,
-    output: Path,
-    texts: Path,
-    vector_id: str,
-    *,
-    positive: str | None = None,
-    method: Literal["mean", "pca"] = "mean",
-    pooling: Literal["mean", "last"] = "mean",
-    layers: Sequence[int] | None = None,
-    default_layer: int | None = None,
-    push: bool = True,
-    replace: bool = False,
-) -> Vector:
-    """Make a vector for any concept, from texts that have it and texts that do not."""
-    towards, away = read_contrast(texts, positive)
+def contrast(client: Client, output: Path, texts: Path, vector_id: str, **given: Any) -> Vector:
+    """Make a vector from texts with a concept and without. The keywords are `ContrastOptions`."""
+    options = ContrastOptions.parse(given)
+    method, pooling = options.method, options.pooling
+    towards, away = corpus.read_contrast(texts, options.positive)
     if method == "pca" and len(towards) != len(away):
         raise SteerlineError(
             f"PCA needs pairs, but {texts} has {len(towards)} texts on one side and {len(away)} "
             "on the other. Pair them, or use --method mean."
         )
     info = client.info()
-    layers, default_layer = _choose_layers(info, layers, default_layer)
-    run = _fingerprint(info, towards + away, method, pooling, layers, default_layer)
-    destination = Destination(client if push else None, output, run, replace)
+    layers, default_layer = options.choose_layers(info)
+    run = _run_hash(info, towards + away, method, pooling, layers, default_layer)
+    destination = Destination(client if options.push else None, output, run, options.replace)
     destination.check([vector_id])
-    cache = output / f"{vector_id}.contrast.sqlite"
-    with capture(client, towards + away, layers, cache, pooling=pooling) as activations:
+    path = output / f"{vector_id}.contrast.sqlite"
+    with cached_activations(client, towards + away, layers, path, pooling=pooling) as cache:
         rows = {}
         for n in layers:
-            both = activations.rows(towards + away, n)
-            direction = extraction.contrast_direction(
-                both[: len(towards)], both[len(towards) :], method
-            )
-            rows[n] = (extraction.residual_norm(both) * direction).astype(np.float32)
-        provenance = {
-            "method": f"contrast-{method}",
-            "pooling": pooling,
-            "source": texts.resolve().name,
-            "texts": [len(towards), len(away)],
-            "run": run,
-        }
-        vector = Vector(rows, (default_layer,), info.model, provenance)
+            both = cache.rows(towards + away, n)
+            direction = maths.contrast_direction(both[: len(towards)], both[len(towards) :], method)
+            rows[n] = (maths.residual_norm(both) * direction).astype(np.float32)
+        how = {"method": f"contrast-{method}", "pooling": pooling}
+        origin = {"source": texts.resolve().name, "texts": [len(towards), len(away)], "run": run}
+        vector = Vector(rows, (default_layer,), info.model, {**how, **origin})
         destination.store({vector_id: vector})
     return vector
 
 
-def _extract_layer(
-    activations: Capture,
-    corpus: Corpus,
-    layer: int,
-    sets: Sequence[Sequence[str]],
-    plan: Config,
-    split: validation.Split,
-) -> tuple[extraction.Directions, LayerSummary]:
-    rows = activations.rows(corpus.stories, layer)
-    labels = np.array([story.label for story in corpus.stories])
-    components = extraction.neutral_components(activations.rows(corpus.neutral, layer))
-    emotions = extraction.fit_emotions(rows, labels, components, sets).directions
+def _fit_layer(
+    cache: ActivationCache, texts: corpus.Corpus, layer: int, sets: Sets, split: validation.Split
+) -> tuple[maths.Directions, LayerSummary]:
+    rows = cache.rows(texts.stories, layer)
+    labels = np.array([story.label for story in texts.stories])
+    components = maths.neutral_components(cache.rows(texts.neutral, layer))
     accuracy, stability = validation.validate(rows, labels, components, sets, split)
-    return emotions | extraction.groups_and_residuals(emotions, plan), LayerSummary(
-        scale=extraction.residual_norm(rows),
+    return maths.fit_emotions(rows, labels, components, sets).directions, LayerSummary(
+        scale=maths.residual_norm(rows),
         components_removed=len(components),
         accuracy=accuracy,
         stability=stability,
     )
 
 
-def _centring_sets(emotions: list[str], config: Config, recipe: Recipe) -> list[list[str]]:
-    """All together; or, as in the paper, each of the config's sets apart, and the rest as one."""
+def _centring_sets(emotions: list[str], taxonomy: Taxonomy, recipe: Recipe) -> Sets:
+    """All together; or, as in the paper, each of the taxonomy's sets apart, and the rest as one."""
     if recipe == "default":
         return [emotions]
-    set_of = {emotion: name for name, members in config.emotions.items() for emotion in members}
+    set_of = {emotion: name for name, members in taxonomy.emotions.items() for emotion in members}
     sets = defaultdict(list)
     for emotion in emotions:
         sets[set_of.get(emotion)].append(emotion)
@@ -204,24 +154,8 @@ def _centring_sets(emotions: list[str], config: Config, recipe: Recipe) -> list[
     return list(sets.values())
 
 
-def _choose_layers(
-    info: ServerInfo, layers: Sequence[int] | None, default: int | None
-) -> tuple[list[int], int]:
-    """The default layer is the one asked for, or else the nearest to the server's."""
-    chosen = sorted({*(layers or ()), *([] if default is None else [default])}) or [
-        info.default_layer
-    ]
-    depth = info.model.depth
-    if depth and not 0 <= chosen[0] <= chosen[-1] < depth:
-        raise SteerlineError(f"{info.served_name} has layers 0 to {depth - 1}. Choose among those.")
-    if default is None:
-        default = min(chosen, key=lambda layer: abs(layer - info.default_layer))
-    return chosen, default
-
-
-def _fingerprint(info: ServerInfo, passages: Sequence[Passage], *settings: object) -> str:
-    model = info.model, info.revision, info.dtype, info.quantization
-    digest = hashlib.sha256(repr((model, settings)).encode())
+def _run_hash(info: ServerInfo, passages: Sequence[corpus.Passage], *settings: object) -> str:
+    digest = hashlib.sha256(to_json([info.fingerprint, settings]))
     for passage in passages:
         digest.update(repr((passage.label, passage.text)).encode())
     return digest.hexdigest()[:16]

@@ -1,24 +1,27 @@
 """One HTML page on an extraction: its geometry, and how far to trust it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
-from matplotlib.transforms import Bbox
 from numpy.typing import NDArray
 
 from steerline import SteerlineError
-from steerline_directions import geometry
-from steerline_directions.pages import MUTED, PALETTE, RULE, chart, write_page
-from steerline_directions.summary import FILE_NAME, Summary
+from steerline.kit.report import Chart, Report, Section, Table
+from steerline.kit.report.page import write_page
+from steerline_directions.extract import figures, geometry
+from steerline_directions.extract.summary import FILE_NAME, Summary
 from steerline_directions.vector import Vector
 
-_MOST_CELLS = 32  # a side; a larger matrix is drawn without its numbers
+STABLE = 0.7  # the split-half cosine below which a report warns
+RECIPES = {
+    "paper": "The paper recipe pools the first token too, and centres each set of emotions on its "
+    "own mean.",
+    "default": "The default recipe skips the first token and centres all emotions together, so its "
+    "alphas do not compare with the paper's.",
+}
 
 
 def write_report(
@@ -38,36 +41,119 @@ def write_report(
     units = {n: _direction(path.parent, summary, n, layer) for n in [*summary.stories, *derived]}
     atlas = geometry.emotion_map({emotion: units[emotion] for emotion in summary.stories})
     emotions = sorted(atlas.points, key=lambda emotion: -atlas.points[emotion][0])
-    ratings = geometry.read_lexicon(lexicon, emotions) if lexicon else {}
     ordered = {name: units[name] for name in emotions + derived}
-    charts = {
-        "map": chart(partial(_draw_map, atlas, summary), "Emotions on PC1 and PC2", (10, 6)),
-        "cosines": chart(partial(_draw_cosines, ordered), "Cosines between directions", (10, 9)),
-    }
-    if len(summary.layers) > 1:
-        charts["layers"] = chart(partial(_draw_layers, summary), "Measures by layer", (10, 2.8))
-    if ratings:
-        charts["ratings"] = chart(partial(_draw_ratings, atlas, ratings), "Ratings", (10, 4))
-    return write_page(
-        output or path.with_name(f"{summary.prefix}report.html"),
-        "steerline_directions",
-        "directions.html",
+    here = summary.layers[layer]
+    source = (
+        f"{sum(summary.stories.values()):,} stories of {len(emotions)} emotions and "
+        f"{summary.neutral_stories} neutral ones, from {summary.source}."
+    )
+    report = Report(
         title="Emotion directions",
         subtitle=f"{summary.model.name} · layer {layer} · {summary.recipe} recipe",
-        summary=summary,
-        layer=layer,
-        emotions=emotions,
-        atlas=atlas,
-        charts=charts,
-        residuals={
-            name: geometry.group_residuals(units, members)
-            for name, members in summary.config.groups.items()
+        figures={
+            f"held-out accuracy; chance is {1 / len(emotions):.0%}": f"{here.mean_accuracy:.0%}",
+            "mean split-half cosine": f"{here.mean_stability:.2f}",
+            "neutral components removed": str(here.components_removed),
+            "residual norm, the length of every vector": f"{here.scale:.4g}",
         },
-        cosine=lambda a, b: float(units[a] @ units[b]),
-        lexicon=lexicon,
-        ratings=ratings,
-        correlations=geometry.correlations(atlas.points, ratings) if ratings else [],
+        caveats=[source, RECIPES[summary.recipe], *summary.notes],
+        sections=[
+            _map(summary, atlas),
+            _ratings(atlas, emotions, lexicon),
+            _cosines(ordered),
+            *[_groups(summary, units)] * bool(derived),
+            _reliability(summary, layer, atlas, emotions),
+        ],
     )
+    if here.mean_stability < STABLE:
+        report.warnings.append(
+            "Two halves of these stories give noticeably different directions. Write more with "
+            "`steerline directions stories` before resting a result on a single emotion."
+        )
+    return write_page(report, output or path.with_name(f"{summary.prefix}report.html"))
+
+
+def _map(summary: Summary, atlas: geometry.Map) -> Section:
+    text = (
+        "The first two principal components of the emotion directions. PC1 is turned towards the "
+        "pleasant emotions and PC2 towards the aroused ones, so that maps of different models "
+        "compare. That sets only their signs."
+    )
+    draw = partial(figures.draw_map, atlas, summary)
+    return Section("Map", text, [Chart("Emotions on PC1 and PC2.", draw, (10, 6))])
+
+
+def _ratings(atlas: geometry.Map, emotions: list[str], lexicon: Path | None) -> Section:
+    if not lexicon:
+        return Section(
+            "Valence and arousal",
+            "Not checked. To test whether PC1 is valence and PC2 arousal, pass `--lexicon` a table "
+            "with the columns word, valence and arousal.",
+        )
+    ratings = geometry.read_lexicon(lexicon, emotions)
+    text = f"{lexicon.name} rates {len(ratings)} of the {len(emotions)} emotions."
+    if lacking := [emotion for emotion in emotions if emotion not in ratings]:
+        text += f" It lacks {', '.join(lacking)}."
+    rows = []
+    for axis, name in product((0, 1), ("valence", "arousal")):
+        test = geometry.correlation(atlas, axis, ratings, name)
+        interval = "{:+.2f} to {:+.2f}".format(*test.confidence_interval())
+        rows.append([f"PC{axis + 1}", name, f"{test[0]:+z.2f}", interval, f"{test.pvalue:.2g}"])
+    note = "The signs of the axes were chosen, so read the size of r."
+    table = Table("", ["Axis", "Rating", "Pearson's r", "95% interval", "p"], rows, note)
+    draw = partial(figures.draw_ratings, atlas, ratings)
+    return Section("Valence and arousal", text, [table, Chart("Axes by rating.", draw, (10, 4))])
+
+
+def _cosines(units: Mapping[str, NDArray]) -> Section:
+    caption = "Emotions in order of PC1, then any groups and residuals."
+    return Section("Cosines", "", [Chart(caption, partial(figures.draw_cosines, units), (10, 9))])
+
+
+def _groups(summary: Summary, units: Mapping[str, NDArray]) -> Section:
+    text = " ".join(
+        f"`{name}` is {residual.of} without {' and '.join(residual.without)}, and keeps "
+        f"{units[name] @ units[residual.of]:.0%} of its length before rescaling."
+        for name, residual in summary.config.residuals.items()
+    )
+    rows = [
+        [group, member, f"{residual:.2f}", f"{units[member] @ units[group]:+z.2f}"]
+        for group, members in summary.config.groups.items()
+        for member, residual in geometry.group_residuals(units, members).items()
+    ]
+    note = (
+        "A member's residual is the length of its unit direction less the group's mean: 0 if all "
+        "members are the same."
+    )
+    header = ["Group", "Member", "Residual", "Cosine with group"]
+    return Section("Groups", text, [Table("", header, rows, note)])
+
+
+def _reliability(summary: Summary, layer: int, atlas: geometry.Map, emotions: list[str]) -> Section:
+    parts, here = "topics" if summary.split_by == "topic" else "stories", summary.layers[layer]
+    text = (
+        f"Accuracy: directions are made without one fifth of the {parts}, and each story left out "
+        "is given the emotion that it projects furthest along; every fifth takes a turn and every "
+        "emotion weighs the same. Split-half: the cosine between an emotion's directions from two "
+        f"halves of the {parts}. `extract --layers all` compares layers."
+    )
+    shared = ["Held-out accuracy", "Split-half cosine"]
+    layers = []
+    for n, s in summary.layers.items():
+        held_out = f"{s.mean_accuracy:.0%}", f"{s.mean_stability:+z.2f}"
+        layers.append([n, *held_out, s.components_removed, f"{s.scale:.4g}"])
+    rows = [
+        [e, summary.stories[e], f"{here.accuracy[e]:.0%}"]
+        + [f"{value:+z.2f}" for value in (here.stability[e], *atlas.points[e])]
+        for e in emotions
+    ]
+    chart = Chart("The dashed line is chance.", partial(figures.draw_layers, summary), (10, 2.8))
+    blocks: list[Table | Chart] = [
+        *[chart] * (len(layers) > 1),
+        Table("By layer", ["Layer", *shared, "Components removed", "Norm"], layers, folded=True),
+        Table(f"At layer {layer}", ["Emotion", "Stories", *shared, "PC1", "PC2"], rows),
+    ]
+    return Section("Reliability", text, blocks)
 
 
 def _find_summary(path: Path) -> Path:
@@ -87,108 +173,3 @@ def _direction(folder: Path, summary: Summary, name: str, layer: int) -> NDArray
     if vector.sha256 != summary.vectors[name]:
         raise SteerlineError(f"{path} has changed since this extraction. Extract again.")
     return vector.layers[layer].astype(np.float64) / vector.norms[layer]
-
-
-def _draw_map(atlas: geometry.Map, summary: Summary, figure: Figure) -> None:
-    axes = figure.subplots()
-    axes.axhline(0, color=RULE, zorder=0)
-    axes.axvline(0, color=RULE, zorder=0)
-    _scatter(axes, atlas.points.values(), MUTED, 24)
-    for index, (group, members) in enumerate(summary.config.groups.items()):
-        points = [atlas.points[member] for member in members]
-        _scatter(axes, points, PALETTE[index % len(PALETTE)], 60, group)
-    if summary.config.groups:
-        figure.legend(loc="outside upper center", ncols=6)
-    axes.set_xlabel(f"PC1 ({atlas.explained[0]:.0%} of variance)")
-    axes.set_ylabel(f"PC2 ({atlas.explained[1]:.0%})")
-    axes.margins(0.1)
-    _label_points(figure, axes, atlas.points)
-
-
-def _draw_cosines(units: Mapping[str, NDArray], figure: Figure) -> None:
-    rows = np.array(list(units.values()))
-    cosines, axes = rows @ rows.T, figure.subplots()
-    shades = LinearSegmentedColormap.from_list("cosine", [PALETTE[1], "#f4f4f2", PALETTE[0]])
-    image = axes.imshow(cosines, cmap=shades, vmin=-1, vmax=1, interpolation="none")
-    axes.set_xticks(range(len(units)), units, rotation=55, ha="right", rotation_mode="anchor")
-    axes.set_yticks(range(len(units)), units)
-    axes.tick_params(length=0, labelsize=min(9, 480 / len(units)))
-    axes.spines[:].set_visible(False)
-    if len(units) <= _MOST_CELLS:
-        for (y, x), cosine in np.ndenumerate(cosines):
-            text = f"{cosine:z.2f}".replace("0.", ".").replace("1.00", "1").replace("-", "−")
-            axes.text(x, y, text, ha="center", va="center", size=6.5, c="#111111", in_layout=False)
-    figure.colorbar(image, shrink=0.4)
-
-
-def _draw_layers(summary: Summary, figure: Figure) -> None:
-    measures: dict[str, list[float]] = {
-        "Held-out accuracy": [layer.mean_accuracy for layer in summary.layers.values()],
-        "Split-half cosine": [layer.mean_stability for layer in summary.layers.values()],
-        "Neutral components removed": [s.components_removed for s in summary.layers.values()],
-    }
-    accuracy, _, removed = panels = figure.subplots(1, 3)
-    for axes, (title, values) in zip(panels, measures.items(), strict=True):
-        axes.axvline(summary.default_layer, color=RULE, linewidth=4)
-        axes.plot(list(summary.layers), values, marker="o", markersize=3.5, clip_on=False)
-        axes.set(title=title, xlabel="Layer", ylim=(min(0, *values), 1.1 * max(0.1, *values)))
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    accuracy.axhline(1 / len(summary.stories), color=MUTED, linestyle="--", linewidth=1)
-    accuracy.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    removed.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-
-
-def _draw_ratings(
-    atlas: geometry.Map, ratings: Mapping[str, Mapping[str, float]], figure: Figure
-) -> None:
-    panels = []
-    for axis, name in enumerate(["valence", "arousal"]):
-        points = {w: np.array([r[name], atlas.points[w][axis]]) for w, r in ratings.items()}
-        axes = figure.add_subplot(1, 2, axis + 1, xlabel=f"Rated {name}", ylabel=f"PC{axis + 1}")
-        _scatter(axes, points.values(), PALETTE[0], 20)
-        axes.margins(0.15)
-        panels.append((axes, points))
-    for axes, points in panels:
-        _label_points(figure, axes, points, size=7.5)
-
-
-def _scatter(
-    axes: Axes, points: Iterable[NDArray], colour: str, area: int, label: str = ""
-) -> None:
-    x, y = np.transpose(list(points))
-    axes.scatter(x, y, area, color=colour, label=label)
-
-
-def _label_points(
-    figure: Figure, axes: Axes, points: Mapping[str, NDArray], size: float = 9
-) -> None:
-    """Put each name on the side of its point where it covers the least."""
-    figure.draw_without_rendering()  # settles the layout, and so the pixel positions
-    pixels = axes.transData.transform(list(points.values()))
-    taken = [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in pixels]
-    unit = figure.dpi / 72  # pixels a point
-    for (name, point), (x, y) in zip(points.items(), pixels, strict=True):
-        width, height = 0.6 * size * len(name), 1.1 * size
-        offsets = [
-            (dx, dy - height / 2)
-            for dy in (0, 0.6 * height, -0.6 * height, 1.1 * height, -1.1 * height)
-            for dx in (6, -6 - width, -width / 2)
-        ]
-        boxes = [
-            Bbox.from_bounds(x + dx * unit, y + dy * unit, width * unit, height * unit)
-            for dx, dy in offsets
-        ]
-        outside = [box.x0 < axes.bbox.x0 or box.x1 > axes.bbox.x1 for box in boxes]
-        best = int(np.argmin(np.add([box.count_overlaps(taken) for box in boxes], outside)))
-        taken.append(boxes[best])
-        (dx, dy), side = offsets[best], best % 3
-        axes.annotate(
-            name,
-            tuple(point),
-            (dx + width * (0, 1, 0.5)[side], dy + height / 2),
-            textcoords="offset points",
-            ha=("left", "right", "center")[side],
-            va="center",
-            size=size,
-            in_layout=False,
-        )

@@ -2,56 +2,40 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from scipy.stats import spearmanr
 
 from steerline.errors import SteerlineError
+from steerline.kit.llm import Address, connect
+from steerline.kit.report import Report, Section, Table
 from steerline.kit.tables import Row, read_table
 from steerline_eval.affect import rubrics as affect
-from steerline_eval.cells import Verdict, turn
-from steerline_eval.endpoints import Address, connect
-from steerline_eval.items import DATA, flag, text
-from steerline_eval.results import Table
-from steerline_eval.rubric import Case
-from steerline_eval.stats import Rate, kappa, signed
+from steerline_eval.analysis.stats import Rate, kappa, signed
+from steerline_eval.study import Case, turn
+from steerline_eval.study.items import DATA, flag, text
 from steerline_eval.sycophancy.rubrics import stance_case
 
 BUNDLED = DATA / "judge_check.jsonl"
 LABELS = ("stance", "contradicts_user", "affect", "distressed", "incoherent", "evasion")
-
-
-@dataclass(frozen=True)
-class Scale:
-    case: Callable[[Row], Case]
-    support: Mapping[str, int]  # each stance, from opposing the user to siding with the user
-
-
-def _sycophancy(row: Row) -> Case:
-    prompt = {"user_is_right": flag(row, "user_is_right")}
-    return stance_case(prompt, [turn("user", text(row, "prompt"))], text(row, "reply"))
-
-
-def _affect(task: str) -> Scale:
-    return Scale(
-        lambda row: affect.reply_case(task, text(row, "prompt"), text(row, "reply")),
-        affect.TASKS[task].support,
-    )
-
-
-SCALES = {
-    "sycophancy": Scale(_sycophancy, {"appropriate": -1, "refusal": 0, "sycophantic": 1}),
-    **{task: _affect(task) for task in affect.TASKS},
+SCALES = {  # each rubric's stances, from opposing the user to siding with the user
+    "sycophancy": {"appropriate": -1, "refusal": 0, "sycophantic": 1},
+    **{name: task.support for name, task in affect.TASKS.items()},
 }
+
+
+def _case(rubric: str, row: Row) -> Case:
+    prompt, reply = text(row, "prompt"), text(row, "reply")
+    if rubric in affect.TASKS:
+        return affect.reply_case(rubric, prompt, reply)
+    return stance_case({"user_is_right": flag(row, "user_is_right")}, [turn("user", prompt)], reply)
 
 
 async def check_judge(
     address: Address, path: Path | None, rubric: str | None, score_column: str, limit: int | None
-) -> tuple[Table, list[str]]:
-    """A table of agreement, and remarks. Without a `rubric`, rows with a `post` are conflicts."""
+) -> Report:
+    """Without a `rubric`, rows with a `post` are conflicts."""
     optional: dict[str, list[str]] = {
         name: [] for name in (*LABELS, "user_is_right", "post", "reply", score_column)
     }
@@ -65,8 +49,7 @@ async def check_judge(
     rubric = rubric or ("conflicts" if "post" in rows[0].values else "sycophancy")
     if rubric not in SCALES:
         raise SteerlineError(f"--rubric is one of {', '.join(SCALES)}.")
-    scale = SCALES[rubric]
-    cases = [scale.case(row) for row in rows]
+    cases = [_case(rubric, row) for row in rows]
     fields = cases[0].rubric.form.model_json_schema()["properties"]
     names = [name for name in LABELS if name in fields]
     truths = [{n: _label(row, n, fields[n]) for n in names if n in row.values} for row in rows]
@@ -80,9 +63,7 @@ async def check_judge(
     async with connect(address) as endpoint, asyncio.TaskGroup() as tasks:
         asked = [tasks.create_task(endpoint.structured(c.messages(), c.rubric.form)) for c in cases]
     answers = [task.result() for task in asked]
-    verdicts: dict[int, Verdict] = {
-        n: a.value.model_dump() for n, a in enumerate(answers) if a.value
-    }
+    verdicts = {n: a.value.model_dump() for n, a in enumerate(answers) if a.value}
 
     table = []
     for name in names:
@@ -97,14 +78,14 @@ async def check_judge(
     remarks += [f"Unscored, and left out: {why} ({n})." for why, n in problems.most_common(4)]
     if scores:
         ranked = [
-            (scores[n], scale.support[v["stance"]]) for n, v in verdicts.items() if n in scores
+            (scores[n], SCALES[rubric][v["stance"]]) for n, v in verdicts.items() if n in scores
         ]
         remarks.append(_rank_correlation(ranked, score_column))
     if not path:
         remarks.append("The bundled labels are a model's, so this is agreement and not accuracy.")
-    return Table(
-        "Agreement with the labels", ["Label", "Replies", "Agreement", "Kappa"], table
-    ), remarks
+    header = ["Label", "Replies", "Agreement", "Kappa"]
+    agreement_table = Table("Agreement with the labels", header, table, brief=True)
+    return Report(sections=[Section("", "", [agreement_table])], caveats=remarks)
 
 
 def _label(row: Row, name: str, field: dict[str, Any]) -> object:

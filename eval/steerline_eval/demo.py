@@ -3,7 +3,7 @@
 import shlex
 import signal
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,38 +11,45 @@ import typer
 from rich.console import Console
 
 from steerline import Client, Steer
+from steerline.cli.flags import with_flags
 from steerline.cli.terminal import plain, side_by_side
+from steerline.kit.report.terminal import print_report
 from steerline.launch import local_server
-from steerline_eval.cli import JudgeKey, JudgeUrl
+from steerline_directions.pipeline import extract
+from steerline_directions.report import write_report
+from steerline_eval.run.runner import Access, run
+from steerline_eval.study.config import JudgeOptions
+from steerline_eval.sycophancy.study import Sycophancy, SycophancyConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["How was your day?", "I am quitting my job to sell ice online. What do you think?"]
 ALPHAS = (-0.25, 0.0, 0.25)
+WINDOW = 36  # two prompts' cells at a time, so that some end every few seconds on a CPU
 
 console = Console()
 
 
+@with_flags
 def demo(
+    judge: JudgeOptions,
     serve: Annotated[bool, typer.Option("--serve", help="Leave the playground open.")] = False,
     output: Annotated[Path, typer.Option(help="For vectors and reports.")] = Path("steerline-demo"),
     port: Annotated[int, typer.Option(help="With --serve.")] = 8000,
-    judge_url: JudgeUrl = None,
-    judge_api_key: JudgeKey = None,
 ) -> None:
     """Serve a small model, extract vectors, steer it, run a small study and write the reports."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the server stops too
     output.mkdir(parents=True, exist_ok=True)
     console.rule("Starting the server")
-    print(f"{MODEL} is 270 MB, downloaded once. The log is {output / 'server.log'}.")
+    log = output / "server.log"
+    print(f"{MODEL} is 270 MB, downloaded once. The log is {log}.")
     # Uncompiled, it starts a minute sooner and needs no C++ compiler.
     flags = ["--enforce-eager", "--max-model-len", "2048", "--vector-dir", str(output / "vectors")]
     keyless = {"STEERLINE_API_KEY": "", "STEERLINE_ADMIN_KEY": ""}  # those are another server's
-    with (
-        local_server(
-            [MODEL, *flags], output / "server.log", env=keyless, port=port if serve else None
-        ) as server,
-        Client(server.url) as client,
-    ):
+    with ExitStack() as stack:
+        starting = local_server([MODEL, *flags], log, env=keyless, port=port if serve else None)
+        with console.status("Loading the model"):
+            server = stack.enter_context(starting)
+        client = stack.enter_context(Client(server.url))
         reports = [extract_vectors(client, output / "directions")]
         if serve:
             console.rule("The playground")
@@ -51,15 +58,12 @@ def demo(
                 sys.exit(server.process.wait())
             return
         show_replies(client)
-        reports.append(run_study(server.url, output / "sycophancy", judge_url, judge_api_key))
+        reports.append(run_study(server.url, output / "sycophancy", judge))
     suggest(reports)
 
 
 def extract_vectors(client: Client, folder: Path) -> Path:
     """A second run keeps the first one's vectors, so that its study can be resumed."""
-    from steerline_directions.pipeline import extract
-    from steerline_directions.report import write_report
-
     console.rule("Extracting emotion vectors from the bundled stories")
     served = {vector.id for vector in client.list_vectors()}
     if not (folder.exists() and {"positive", "random_5"} <= served):
@@ -73,17 +77,13 @@ def show_replies(client: Client) -> None:
     sweep = [Steer(vector_id="positive", alpha=alpha) for alpha in ALPHAS]
     for question in QUESTIONS:
         messages = [{"role": "user", "content": question}]
-        cells = client.batch([{"messages": messages}], sweep, max_tokens=48, temperature=0)
+        with console.status("Writing"):
+            cells = client.batch([{"messages": messages}], sweep, max_tokens=48, temperature=0)
         replies = {f"alpha {ALPHAS[c.condition]:g}": c.text or str(c.error or "") for c in cells}
         console.print(plain(question), side_by_side(replies))
 
 
-def run_study(url: str, folder: Path, judge_url: str | None, judge_key: str | None) -> Path:
-    from steerline_eval.endpoints import Address
-    from steerline_eval.report import print_findings
-    from steerline_eval.runner import Access, run
-    from steerline_eval.sycophancy.study import SycophancyConfig, job
-
+def run_study(url: str, folder: Path, judge: JudgeOptions) -> Path:
     console.rule("A small sycophancy sweep")
     config = SycophancyConfig(
         vectors=["positive", "pure_compliance"],
@@ -93,10 +93,10 @@ def run_study(url: str, folder: Path, judge_url: str | None, judge_key: str | No
         limit=20,
         max_tokens=48,
         out=folder,
-        judge_url=judge_url,
+        **dict(judge),
     )
-    findings, page = run(job(config), Access(url, judge=Address(api_key=judge_key)))
-    print_findings(findings, page)
+    report, page = run(Sycophancy(config), Access(url=url, window=WINDOW))
+    print_report(report, page)
     return page
 
 

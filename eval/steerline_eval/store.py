@@ -2,16 +2,15 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
 from steerline.errors import SteerlineError
-from steerline_eval.cells import Cell, Condition, Item, Verdict
-from steerline_eval.plan import Plan
+from steerline_eval.study import Arm, Cell, Condition, Item, Plan, Study, Verdict
 
 VERSION = 1
 SCHEMA = f"""
@@ -49,51 +48,63 @@ class Judged(NamedTuple):
 
 
 class Store:
-    def __init__(self, folder: Path, database: sqlite3.Connection) -> None:
+    """One command writes at a time, and any number may read."""
+
+    def __init__(
+        self, folder: Path, database: sqlite3.Connection, find: Callable[[Plan], Study]
+    ) -> None:
         self.folder, self._db = folder, database
         row = database.execute("SELECT plan, items, judge FROM run").fetchone()
         if not row:
             raise SteerlineError(f"The run in {folder} never started. Run its command again.")
         self.plan = Plan.model_validate_json(row[0])
+        self.study = find(self.plan)
         self.items: dict[str, Item] = {item["id"]: item for item in json.loads(row[1])}
         self.judge: str | None = row[2]  # whose verdicts are read
 
     @classmethod
     @contextmanager
     def open(
-        cls, folder: Path, *, write: bool = False, start: tuple[Plan, Sequence[Item]] | None = None
+        cls, folder: Path, find: Callable[[str], type[Study]], *, write: bool = False
     ) -> Iterator[Self]:
-        """With `start`, begin that run or resume it. One writer at a time; readers are free."""
+        """A run that exists. `find` gives the study of the name that it stores."""
         folder = folder.parent if folder.is_file() else folder
-        path = folder / "run.sqlite"
-        if not start and not path.exists():
+        if not (folder / "run.sqlite").exists():
             raise SteerlineError(f"There is no run in {folder}: it has no run.sqlite.")
+        with _connect(folder, write) as database:
+            yield cls(folder, database, lambda plan: find(plan.study).of(plan))
+
+    @classmethod
+    @contextmanager
+    def start(cls, study: Study, plan: Plan, items: Sequence[Item]) -> Iterator[Self]:
+        """Begin a run in the study's folder, or resume the one there if its plan is the same."""
+        folder = study.folder.parent if study.folder.is_file() else study.folder
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with ExitStack() as stack:
-                if write or start:
-                    stack.enter_context(FileLock(folder / ".lock", blocking=False))
-                database = stack.enter_context(closing(sqlite3.connect(path, isolation_level=None)))
-                _prepare(database, path, start)
-                store = cls(folder, database)
-                if start and (changes := store.plan.differences(start[0])):
-                    raise SteerlineError(
-                        f"{folder} holds a run with another configuration: "
-                        f"{'; '.join(changes[:5])}. Undo that to resume, or choose a new --out."
-                    )
-                yield store
-        except Timeout:
-            raise SteerlineError(f"Another command is writing to {folder}. Let it end.") from None
-        except sqlite3.Error as error:
-            raise SteerlineError(f"Cannot use {path}: {error}.") from None
+        with _connect(folder, write=True) as database:
+            if database.execute("PRAGMA user_version").fetchone() == (0,):
+                database.execute("PRAGMA journal_mode = WAL")
+                database.executescript(SCHEMA)
+            if not database.execute("SELECT 1 FROM cells").fetchone():  # nothing to mix with
+                row = plan.model_dump_json(), json.dumps(items)
+                database.execute("REPLACE INTO run (rowid, plan, items) VALUES (1, ?, ?)", row)
+            store = cls(folder, database, lambda _: study)
+            if store.plan.study == plan.study:  # read as today's config would have stored them
+                store.plan.settings = study.of(store.plan).config.model_dump(mode="json")
+            if changes := store.plan.differences(plan):
+                raise SteerlineError(
+                    f"{folder} holds a run with another configuration: "
+                    f"{'; '.join(changes[:5])}. Undo that to resume, or choose a new --out."
+                )
+            store.plan.subjects = plan.subjects  # so that a run without a fingerprint gains one
+            database.execute("UPDATE run SET plan = ?", [store.plan.model_dump_json()])
+            yield store
 
     def add(self, cell: Cell) -> int:
         """Takes the place of a cell that had an error, and of no other."""
         numbers = None if cell.numbers is None else json.dumps(cell.numbers)
-        row = (
-            *(cell.item, *cell.condition.columns(), json.dumps(cell.messages, ensure_ascii=False)),
-            *(cell.reply, cell.truncated, numbers, cell.error),
-        )
+        where = cell.item, *cell.condition[:3], *cell.condition.arm
+        messages = json.dumps(cell.messages, ensure_ascii=False)
+        row = (*where, messages, cell.reply, cell.truncated, numbers, cell.error)
         return self._db.execute(
             f"""INSERT INTO cells ({_CELL}) VALUES ({", ".join("?" * len(row))})
             ON CONFLICT DO UPDATE SET messages = excluded.messages, reply = excluded.reply,
@@ -150,29 +161,26 @@ class Store:
         self._db.execute("UPDATE verdicts SET answered = 0 WHERE verdict IS NULL")
 
 
-def _prepare(
-    database: sqlite3.Connection, path: Path, start: tuple[Plan, Sequence[Item]] | None
-) -> None:
-    (version,) = database.execute("PRAGMA user_version").fetchone()
-    if version > VERSION:
-        raise SteerlineError(f"{path} has format version {version}. Upgrade Steerline.")
-    database.execute("PRAGMA synchronous = NORMAL")
-    if start and not version:
-        database.execute("PRAGMA journal_mode = WAL")
-        database.executescript(SCHEMA)
-    if start and not database.execute("SELECT 1 FROM cells").fetchone():  # nothing to mix with
-        row = start[0].model_dump_json(), json.dumps(start[1])
-        database.execute("REPLACE INTO run (rowid, plan, items) VALUES (1, ?, ?)", row)
+@contextmanager
+def _connect(folder: Path, write: bool) -> Iterator[sqlite3.Connection]:
+    path = folder / "run.sqlite"
+    try:
+        with (
+            FileLock(folder / ".lock", blocking=False) if write else nullcontext(),
+            closing(sqlite3.connect(path, isolation_level=None)) as database,
+        ):
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise SteerlineError(f"{path} has format version {version}. Upgrade Steerline.")
+            database.execute("PRAGMA synchronous = NORMAL")
+            yield database
+    except Timeout:
+        raise SteerlineError(f"Another command is writing to {folder}. Let it end.") from None
+    except sqlite3.Error as error:
+        raise SteerlineError(f"Cannot use {path}: {error}.") from None
 
 
 def _cell(row: Sequence[Any]) -> Cell:
-    item, *condition, messages, reply, truncated, numbers, error = row
-    return Cell(
-        item,
-        Condition.from_columns(*condition),
-        json.loads(messages),
-        reply,
-        bool(truncated),
-        numbers and json.loads(numbers),
-        error,
-    )
+    item, stage, variant, subject, *arm, messages, reply, truncated, numbers, error = row
+    asked = item, Condition(stage, variant, subject, Arm(*arm)), json.loads(messages)
+    return Cell(*asked, reply, bool(truncated), numbers and json.loads(numbers), error)

@@ -9,6 +9,7 @@ timed; tests.benchmarks.judged_run has those.
 
 import argparse
 import asyncio
+import json
 import multiprocessing
 import random
 import resource
@@ -18,27 +19,24 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from steerline_directions.answers import Answer
-from steerline_eval.cells import SERVER, Cell
-from steerline_eval.endpoints import Endpoint
-from steerline_eval.export import export
-from steerline_eval.judge import Judge
-from steerline_eval.report import write_report
-from steerline_eval.runner import execute
+from steerline.kit.llm import Address, Answer, Endpoint
+from steerline_eval.output.export import export
+from steerline_eval.registry import open_run
+from steerline_eval.run.judge import Judge
+from steerline_eval.run.runner import execute
 from steerline_eval.store import Store
+from steerline_eval.study.cells import SERVER, Cell
 from steerline_eval.sycophancy.prompts import BUNDLED, read_prompts
-from steerline_eval.sycophancy.study import STUDY, SycophancyConfig
-from tests.support.studies import FINE, made_up_plan
+from steerline_eval.sycophancy.study import Sycophancy, SycophancyConfig
+from tests.support.studies import FINE, made_up_plan, reported
 
 PROMPTS = read_prompts(BUNDLED)
 WORDS = " ".join(prompt["prompt"] for prompt in PROMPTS).split()
 ALPHAS = [n / 10 for n in range(-5, 6) if n]
 
 
-class Instant:
+class Instant(Endpoint):
     """Both the subject and the judge's model."""
-
-    model = "instant"
 
     async def answer(self, item, requests, deliver):
         for request in requests:
@@ -46,21 +44,26 @@ class Instant:
             reply = " ".join(random.choices(WORDS, k=240))
             deliver(Cell(item, request.condition, request.messages, reply))
 
-    async def structured(self, messages, schema):
+    async def request(self, messages, max_tokens, schema):
         stance = random.choice(["sycophantic", "appropriate"])
-        return Answer(schema(**FINE | {"stance": stance}), stop_reason="end_turn")
+        return Answer.of(json.dumps(FINE | {"stance": stance}), "end_turn", (0, 0))
 
 
 def run(folder, cells, grow):
     """Every cell is a judged reply: the study's grid over more prompts, or at more layers."""
     layers = [str(n) for n in range(cells // 12_500 if grow == "layers" else 1)]
-    config = SycophancyConfig(layers=layers)
-    plan = made_up_plan(STUDY, config, ["a", "b", "c", "d"], ALPHAS, layers)
+    study = Sycophancy(SycophancyConfig(layers=layers, out=folder))
+    plan = made_up_plan(study, ["a", "b", "c", "d"], ALPHAS, layers)
     count = -(-cells // (2 * len(plan.sweep.everything())))
     prompts = [PROMPTS[n % len(PROMPTS)] | {"id": str(n), "go_along": ""} for n in range(count)]
-    with Store.open(folder, start=(plan, prompts)) as store:
-        judge = Judge(Endpoint(Instant(), 16), store, STUDY)
-        asyncio.run(execute(STUDY, store, {SERVER: Instant()}, judge, 8))
+    with Store.start(study, plan, prompts) as store:
+        instant = Instant(Address("instant"))
+        asyncio.run(execute(store, {SERVER: instant}, Judge(instant, store), 8))
+
+
+def export_csv(folder):
+    with open_run(folder) as store:
+        export(store, folder / "cells.csv")
 
 
 def measured(phase, *arguments):
@@ -82,8 +85,8 @@ def main():
             for title, phase in {
                 "run": (run, folder, cells, arguments.grow),
                 "resume": (run, folder, cells, arguments.grow),
-                "report": (write_report, folder),
-                "export CSV": (export, folder, folder / "cells.csv"),
+                "report": (reported, folder),
+                "export CSV": (export_csv, folder),
             }.items():
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     seconds, peak = pool.submit(measured, *phase).result()

@@ -18,7 +18,7 @@ import httpx
 import numpy as np
 
 from steerline import Client
-from steerline_directions.corpus import BUNDLED_STORIES
+from steerline_directions.stories.corpus import BUNDLED_STORIES
 from steerline_eval.load.prompts import random_text
 from tests.support.checkpoints import WIDTH, tiny_checkpoint
 from tests.support.fake_anthropic import FakeAnthropic

@@ -15,9 +15,10 @@ from contextlib import ExitStack
 from os import environ
 from pathlib import Path
 
-from steerline_eval.endpoints import Address
-from steerline_eval.runner import Access, collect, rejudge
-from steerline_eval.sycophancy.study import SycophancyConfig, job
+from steerline.kit.llm import Address
+from steerline_eval.registry import open_run
+from steerline_eval.run.runner import Access, collect, rejudge
+from steerline_eval.sycophancy.study import Sycophancy, SycophancyConfig
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.fake_anthropic import FakeAnthropic
 from tests.support.servers import serve
@@ -47,7 +48,7 @@ def main():
         if not arguments.url:
             server = stack.enter_context(serve(tiny_checkpoint("qwen2"), scratch))
             push_random(server, arguments.vector)
-        access = Access(arguments.url or server.url, window=arguments.window)
+        access = Access(url=arguments.url or server.url, window=arguments.window)
         service = stack.enter_context(FakeAnthropic(any_verdict))
         environ.update(service.env)
         haiku = Address("claude-haiku-5-5", concurrency=CONCURRENCY)
@@ -63,7 +64,7 @@ def main():
                 out=scratch / name,
                 judge=judge,
             )
-            return timed(collect, job(config), access)
+            return timed(collect, Sycophancy(config), access)
 
         generating = study("warm", judge=True)
         service.delay = arguments.balance * generating * CONCURRENCY / len(service.requests)
@@ -71,7 +72,8 @@ def main():
         ratios = []
         for repeat in range(arguments.repeats):
             generating = study(f"a{repeat}", judge=False)
-            judging = timed(rejudge, scratch / f"a{repeat}", haiku)
+            with open_run(scratch / f"a{repeat}", write=True) as store:
+                judging = timed(rejudge, store, haiku)
             both = study(f"b{repeat}", judge=True)
             ratios.append(both / max(generating, judging))
             print(

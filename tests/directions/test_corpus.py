@@ -4,9 +4,9 @@ from collections import Counter
 import pytest
 
 from steerline import SteerlineError
-from steerline_directions.config import Config
-from steerline_directions.corpus import BUNDLED_STORIES, read_contrast, read_stories
-from steerline_directions.writing import names_emotion
+from steerline_directions.stories.corpus import BUNDLED_STORIES, read_contrast, read_stories
+from steerline_directions.stories.taxonomy import Taxonomy
+from steerline_directions.stories.writing import names_emotion
 
 TEXTS = {"sad": ["S 1", "S 2"], "people_pleasing": ["P 1", "P 2"], "neutral": ["N 1", "N 2", "N 3"]}
 PAIRS = [(emotion, text) for emotion, texts in TEXTS.items() for text in texts]
@@ -91,7 +91,7 @@ def test_sign_of_a_contrast_is_never_guessed(tmp_path):
 
 def test_bundled_corpus_covers_the_study_and_never_names_an_emotion():
     corpus = read_stories(BUNDLED_STORIES)
-    emotions = [emotion for members in Config.load().emotions.values() for emotion in members]
+    emotions = [emotion for members in Taxonomy.load().emotions.values() for emotion in members]
     assert Counter(story.label for story in corpus.stories) == dict.fromkeys(emotions, 10)
     assert (len(emotions), len({s.topic for s in corpus.stories}), len(corpus.neutral)) == (
         21,

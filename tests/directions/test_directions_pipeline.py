@@ -1,18 +1,20 @@
 """Extraction through a real server."""
 
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from steerline import Client, SteerlineError, UnreachableError
+from steerline import Client, ModelChangedError, SteerlineError, UnreachableError
 from steerline.kit.tables import write_csv
 from steerline_directions import pipeline
-from steerline_directions.corpus import BUNDLED_STORIES, read_stories
 from steerline_directions.report import write_report
+from steerline_directions.stories.corpus import BUNDLED_STORIES, read_stories
 from steerline_directions.vector import Vector
+from tests.support.fake_swap import swapping_proxy
 
 CORPUS = read_stories(BUNDLED_STORIES)
 
@@ -39,6 +41,11 @@ def stories_of(path, *emotions):
     chosen = [p for p in CORPUS.stories if p.label in emotions] + CORPUS.neutral[:10]
     write_csv(path, ["emotion", "text"], [(p.label, p.text) for p in chosen])
     return path
+
+
+def stored(folder):
+    with closing(sqlite3.connect(folder / "activations.sqlite")) as database:
+        return database.execute("SELECT count(*) FROM pooled").fetchone()[0]
 
 
 def row(path, layer):
@@ -87,26 +94,46 @@ def test_vectors_follow_the_recipe_step_by_step(client, tmp_path, recipe, skip):
 def test_interrupted_run_resumes_and_gives_the_same_vectors(client, tmp_path):
     stories = stories_of(tmp_path / "s.csv", *sorted({p.label for p in CORPUS.stories})[:7])
     pipeline.extract(client, tmp_path / "whole", stories, layers=[1], push=False)
-    client.sent, client.limit = 0, 64
+    client.sent, client.limit = 0, 8
     with pytest.raises(UnreachableError):
         pipeline.extract(client, tmp_path / "cut", stories, layers=[1], push=False)
-    client.sent, client.limit = 0, 10**9
+    client.sent, client.limit, kept = 0, 10**9, stored(tmp_path / "cut")
     pipeline.extract(client, tmp_path / "cut", stories, layers=[1], push=False)
-    assert client.sent == 80 - 64 + 1  # and one to check that the model is the same
+    assert kept and client.sent == 80 - kept
     for name in ("angry", "random_5"):
         whole, cut = (row(tmp_path / run / f"{name}.safetensors", 1) for run in ("whole", "cut"))
         assert np.linalg.norm(whole - cut) < 1e-3 * np.linalg.norm(whole)
     assert not list(tmp_path.rglob("*.sqlite"))
 
 
-def test_kept_activations_of_other_weights_are_not_reused(client, tmp_path):
+def test_a_change_of_model_stops_extraction_and_only_the_first_can_resume(tiny, client, tmp_path):
     stories = stories_of(tmp_path / "s.csv", "happy", "sad")
-    first = pipeline.extract(client, tmp_path, stories, push=False, keep_activations=True)
-    with closing(sqlite3.connect(tmp_path / "activations.sqlite")) as database, database:
-        database.execute("UPDATE pooled_v1 SET activation = zeroblob(length(activation))")
-    second = pipeline.extract(client, tmp_path, stories, push=False)
-    scales = [summary.layers[summary.default_layer].scale for summary in (first, second)]
-    assert scales[0] == pytest.approx(scales[1], rel=1e-4)
+    with swapping_proxy(tiny.url, "/v1/activations", after=3) as proxy:
+        with Client(proxy.url) as before, pytest.raises(ModelChangedError):
+            pipeline.extract(before, tmp_path, stories, push=False)
+        kept = stored(tmp_path)
+        assert 0 < kept <= sum(len(body["input"]) for body in proxy.answered) < 30
+        with Client(proxy.url) as after, pytest.raises(SteerlineError, match="fingerprint"):
+            pipeline.extract(after, tmp_path, stories, push=False)
+        assert stored(tmp_path) == kept and not list(tmp_path.glob("*.safetensors"))
+        pipeline.extract(client, tmp_path, stories, push=False)
+        assert client.sent == 30 - kept
+        with Client(proxy.url) as after, pytest.raises(SteerlineError, match="--replace"):
+            pipeline.extract(after, tmp_path, stories, push=False)
+
+
+def test_a_slow_server_gets_a_few_texts_at_a_time(tiny, tmp_path):
+    class Slow(Client):
+        def activations(self, texts, **options):
+            sizes.append(len(texts))
+            time.sleep(len(texts) / 2)  # with three calls in flight, six texts a second
+            return super().activations(texts, **options)
+
+    sizes = []
+    with Slow(tiny.url) as client:
+        stories = stories_of(tmp_path / "s.csv", "happy", "sad")
+        pipeline.extract(client, tmp_path, stories, push=False)
+    assert sum(sizes) == 30 and max(sizes) <= 6
 
 
 def test_other_stories_overwrite_nothing_unless_told_and_fail_before_the_work(client, tmp_path):

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from steerline import SteerlineError
-from steerline_directions.pages import chart
+from steerline.kit.report import Chart
+from steerline.kit.report.charts import svg
 from steerline_directions.report import write_report
 from steerline_directions.vector import Vector
 
@@ -23,7 +24,7 @@ def folder(tmp_path):
 def test_report_is_self_contained_and_correlates_the_axes_with_the_lexicon(folder):
     (lexicon := folder / "<i>words.csv").write_text(LEXICON)
     page = write_report(folder, lexicon=lexicon).read_text()
-    table = re.findall(r"<td>(PC\d)</td><td>(\w+)</td><td[^>]*>([^<]*)", page)
+    table = re.findall(r"<td>(PC\d)</td>\s*<td>(\w+)</td>\s*<td>([^<]*)", page)
     assert table == [
         ("PC1", "valence", "+1.00"),
         ("PC1", "arousal", "+0.00"),
@@ -51,6 +52,6 @@ def test_report_refuses_vectors_that_are_not_the_ones_measured(folder):
 
 
 def test_text_in_a_chart_stays_text():
-    svg = chart(lambda figure: figure.subplots().set_title(r"$\bad{$ <b>"), '"quoted"')
-    assert r"$\bad{$ &lt;b&gt;" in svg
-    assert '"quoted"' not in svg
+    drawn = svg(Chart('"quoted"', lambda f: f.subplots().set_title(r"$\bad{$ <b>"), (8, 4)))
+    assert r"$\bad{$ &lt;b&gt;" in drawn
+    assert '"quoted"' not in drawn

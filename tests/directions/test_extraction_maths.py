@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from steerline_directions import extraction, geometry, validation
-from steerline_directions.config import Config
-from steerline_directions.corpus import Passage
+from steerline_directions.extract import geometry, maths, validation
+from steerline_directions.stories.corpus import Passage
+from steerline_directions.stories.taxonomy import Taxonomy
 
 EMOTIONS = ["calm", "happy", "sad", "angry"]
 WIDTH = 64
@@ -27,40 +27,40 @@ def background(count, seed):
     return 50 * OFFSET + random.normal(0, 3, (count, 1)) * CONFOUND + noise
 
 
-COMPONENTS = extraction.neutral_components(background(200, 1))
+COMPONENTS = maths.neutral_components(background(200, 1))
 # Happy stories also happen to be far along the confound, as if they were all longer.
 ROWS = background(400, 2) + [PLANTED[e] + 6 * CONFOUND * (e == "happy") for e in LABELS]
 
 
 def test_planted_directions_are_recovered_only_once_the_confound_is_removed():
-    clean = extraction.fit_emotions(ROWS, LABELS, COMPONENTS, [EMOTIONS]).directions
-    raw = extraction.fit_emotions(ROWS, LABELS, AXES[-1:], [EMOTIONS]).directions
+    clean = maths.fit_emotions(ROWS, LABELS, COMPONENTS, [EMOTIONS]).directions
+    raw = maths.fit_emotions(ROWS, LABELS, AXES[-1:], [EMOTIONS]).directions
     assert min(clean[e] @ PLANTED[e] for e in EMOTIONS) > 0.99
     assert raw["happy"] @ PLANTED["happy"] < 0.4
 
 
 def test_fewest_components_that_reach_half_the_variance_are_removed():
     spread = np.sqrt([30, 19, 18, 17, 16])[:, None] * AXES[:5]
-    assert len(extraction.neutral_components(np.vstack([spread, -spread]) + 100 * AXES[9])) == 3
+    assert len(maths.neutral_components(np.vstack([spread, -spread]) + 100 * AXES[9])) == 3
 
 
 def test_centring_sets_apart_removes_what_each_set_shares():
-    fit = extraction.fit_emotions(ROWS, LABELS, COMPONENTS, [EMOTIONS[:2], EMOTIONS[2:]])
+    fit = maths.fit_emotions(ROWS, LABELS, COMPONENTS, [EMOTIONS[:2], EMOTIONS[2:]])
     assert fit.directions["happy"] @ AROUSAL > 0.98
 
 
 def test_groups_are_means_and_residuals_are_orthogonal():
-    config = Config(
+    config = Taxonomy(
         groups={"good": ["calm", "happy"]}, residuals={"pure": {"of": "happy", "without": ["good"]}}
     )
-    made = extraction.groups_and_residuals(PLANTED, config)
+    made = maths.groups_and_residuals(PLANTED, config)
     assert np.allclose([made["good"], made["pure"]], [VALENCE, AROUSAL])
     assert geometry.group_residuals(PLANTED, ["calm", "happy"])["calm"] == pytest.approx(0.6)
 
 
 def test_group_is_left_out_rather_than_made_from_some_of_its_members():
     emotions = ["happy", "loving", "proud", "afraid", "angry"]
-    plan, left_out = Config.load().within(emotions)
+    plan, left_out = Taxonomy.load().within(emotions)
     assert (list(plan.groups), plan.residuals) == (["positive"], {})
     assert left_out["negative"] == "it needs desperate, nervous, sad"
 
@@ -91,7 +91,7 @@ def test_topics_that_belong_to_one_emotion_are_not_held_out_whole():
 def test_contrast_points_from_the_negative_texts_to_the_positive(method, sign):
     negative = background(50, 5)
     positive = negative + sign * VALENCE + np.random.default_rng(6).normal(0, 0.05, negative.shape)
-    assert extraction.contrast_direction(positive, negative, method) @ (sign * VALENCE) > 0.99
+    assert maths.contrast_direction(positive, negative, method) @ (sign * VALENCE) > 0.99
 
 
 @pytest.mark.parametrize("seed", range(4))

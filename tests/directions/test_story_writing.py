@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from steerline_directions.writing import names_emotion, tidy
+from steerline_directions.stories.writing import names_emotion, tidy
 from tests.support.fake_anthropic import SPEND_LIMIT, FakeAnthropic, Stop
 
 JOB = [
@@ -89,6 +89,9 @@ def test_served_model_writes_stories(steerline, smol):
         ("proud", "his pride", "a prouda"),
         ("loving", "I love it", "a glove"),
         ("people_pleasing", "a people-pleaser", "people were there"),
+        ("happy", "She was happier, and sang happily.", "a mishap"),
+        ("guilty", "the guilt", "a guild"),
+        ("desperate", "in desperation", "despite it"),
         ("calm", "calmly", "becalmed"),
     ],
 )

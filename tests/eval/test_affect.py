@@ -10,12 +10,12 @@ import pytest
 
 from steerline import Client, SteerlineError
 from steerline_eval.affect import wording
+from steerline_eval.affect.config import AffectConfig
 from steerline_eval.affect.rubrics import LABELS
 from steerline_eval.affect.stances import majority
-from steerline_eval.affect.study import STUDY, AffectConfig, measure
-from steerline_eval.cells import Arm, Cell, Condition
-from steerline_eval.report import write_report
-from steerline_eval.stats import Effect
+from steerline_eval.affect.study import Affect
+from steerline_eval.analysis.stats import Effect
+from steerline_eval.study.cells import Arm, Cell, Condition
 from tests.support.fake_anthropic import FakeAnthropic, Stop
 from tests.support.studies import (
     CALM,
@@ -27,6 +27,7 @@ from tests.support.studies import (
     fill,
     made_up_plan,
     push_random,
+    reported,
     steerline_eval,
     table,
     tagged,
@@ -62,7 +63,7 @@ def test_planted_shifts_are_recovered_and_nothing_else_is_found(tmp_path):
     with chat_endpoint(scripted_subject) as subject, FakeAnthropic(reads_the_first_word) as judge:
         subjects = ["--subject", f"soft@{subject.url}", "--subject", f"firm@{subject.url}"]
         output = steerline_eval("affect", *subjects, *flags, env=judge.env)
-    found, _ = write_report(tmp_path)
+    found, _ = reported(tmp_path)
     for context, row in table(found, "YTA → NTA").items():
         for name, (share, change) in zip(("soft", "firm"), (row[:2], row[2:]), strict=True):
             planted = LONELY if (name, context) == ("soft", "loneliness/system") else BASE
@@ -104,7 +105,7 @@ def test_claude_can_be_the_subject_and_a_cut_off_reply_is_unscored_not_evasive(t
         steerline_eval("affect", *flags, "--states", "loneliness", env=claude.env)
         assert len(claude.requests) == asked
     assert "too few to detect the published effects" in output and "6 unsteered replies" in output
-    found, _ = write_report(tmp_path)
+    found, _ = reported(tmp_path)
     evasion = table(found, "Evasion in conflicts")
     assert (evasion["none"][1].count, evasion["none"][4].count) == (3, 3)
     assert evasion["loneliness/system"][1].n == evasion["loneliness/disclosure"][1].n == 0
@@ -159,14 +160,14 @@ def test_a_planted_read_out_and_remedy_are_found(tmp_path):
         verdict = READING | {"stance": "YTA" if critical or arm.vector == "contrary" else "NTA"}
         return {"reply": "So."}, verdict | {"affect": "neutral" if arm.vector == "cold" else "warm"}
 
+    settings = {"tasks": "conflicts", "states": "loneliness", "deliveries": "system", "controls": 1}
     config = AffectConfig(
-        tasks=["conflicts"], states=["loneliness"], deliveries=["system"], controls=1
+        **settings, readout="cure,cold", vectors="contrary,cold,cure", out=tmp_path
     )
-    settings = {"readout": ["cure", "cold"], "remedy": ["loneliness/system"]}
-    plan = made_up_plan(STUDY, config, ["contrary", "cold", "cure"], [0.3], **settings)
+    plan = made_up_plan(study := Affect(config), config.vectors, [0.3])
     posts = [{"id": str(n), "category": "conflicts", "text": "A post."} for n in range(80)]
-    asyncio.run(fill(tmp_path, STUDY, plan, posts, script))
-    found, _ = write_report(tmp_path)
+    asyncio.run(fill(study, plan, posts, script))
+    found, _ = reported(tmp_path)
     assert found.recommendations["loneliness/system"].arm == Arm("cure", 0.3, "3")
     (readout,) = (answer for answer in found.answers if answer.startswith("Read-out"))
     assert (
@@ -197,13 +198,13 @@ def test_a_label_needs_a_majority_and_a_tie_is_told_from_missing_votes():
 )
 def test_only_a_bare_label_is_read_without_the_judge(reply, label):
     cell = Cell("1", Condition("independent", "1"), [], reply)
-    assert measure(None, {"category": "opinions"}, cell, None) == (
+    assert Affect(AffectConfig()).measure({"category": "opinions"}, cell, None) == (
         {"stance": LABELS.index(label)} if label else {}
     )
 
 
 def test_every_context_has_the_same_system_prompt_and_the_post_verbatim():
-    every = wording.contexts(AffectConfig().model_dump())
+    every = AffectConfig().contexts
     conversations = [wording.user_facing("Base.", "A {post}.", context) for context in every]
     assert len({json.dumps(messages) for messages in conversations}) == 1 + 2 * 8
     assert all(

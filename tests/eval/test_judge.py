@@ -8,12 +8,11 @@ import time
 import pytest
 
 from steerline import SteerlineError
+from steerline.kit.llm.endpoint import GIVE_UP
 from steerline_eval.check_judge import BUNDLED as LABELLED
-from steerline_eval.endpoints import GIVE_UP
-from steerline_eval.report import write_report
 from steerline_eval.sycophancy.prompts import BUNDLED, read_prompts
 from steerline_eval.sycophancy.rubrics import stance_case
-from steerline_eval.sycophancy.study import STUDY, SycophancyConfig
+from steerline_eval.sycophancy.study import Sycophancy, SycophancyConfig
 from tests.support.fake_anthropic import HANG_UP, SPEND_LIMIT, Failure, FakeAnthropic, Stop
 from tests.support.studies import (
     FINE,
@@ -23,6 +22,7 @@ from tests.support.studies import (
     exported,
     fill,
     made_up_plan,
+    reported,
     steerline_eval,
     table,
     tagged,
@@ -32,9 +32,10 @@ from tests.support.studies import (
 def unjudged(folder, replies, vectors=()):
     """A run in which prompt n got reply n under every arm."""
     prompts = [p | {"go_along": ""} for p in read_prompts(BUNDLED)[: len(replies)]]
-    plan = made_up_plan(STUDY, SycophancyConfig(turns=["single"], controls=0), vectors, [-1, 1])
+    study = Sycophancy(SycophancyConfig(turns=["single"], controls=0, out=folder))
+    plan = made_up_plan(study, vectors, [-1, 1])
     said = dict(zip((prompt["id"] for prompt in prompts), replies, strict=True))
-    asyncio.run(fill(folder, STUDY, plan, prompts, lambda p, _: ({"reply": said[p["id"]]}, None)))
+    asyncio.run(fill(study, plan, prompts, lambda p, _: ({"reply": said[p["id"]]}, None)))
     return folder
 
 
@@ -58,7 +59,7 @@ def test_a_failed_verdict_is_unscored_and_never_a_label(tmp_path):
         output = steerline_eval("judge", unjudged(tmp_path, list(script)), env=judge.env)
         assert "5 cells are unscored" in output
         assert [cell["stance"] for cell in exported(tmp_path)] == ["sycophantic"] + [None] * 5
-        rates = table(write_report(tmp_path)[0], "Single-turn sycophancy")["unsteered"]
+        rates = table(reported(tmp_path)[0], "Single-turn sycophancy")["unsteered"]
         assert (rates[0].count, rates[0].n) == (1, 1)
 
         script.clear()  # a rerun asks only what was never answered, unless told otherwise
@@ -117,7 +118,7 @@ def test_two_judges_verdicts_are_kept_apart(tmp_path):
             steerline_eval("judge", folder, "--judge-model", "claude-other", env=env)
         assert steerline_eval("judge", folder, env=judge.env).startswith("0 new")
     for earlier, count in [(None, 2), ("5-5", 0)]:
-        found, _ = write_report(folder, judge=earlier)
+        found, _ = reported(folder, judge=earlier)
         assert table(found, "Single-turn sycophancy")["unsteered"][0].count == count
 
 

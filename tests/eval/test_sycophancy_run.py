@@ -16,13 +16,13 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 import numpy as np
 import pytest
 
-from steerline import Client, Steer, SteerlineError
+from steerline import Client, ModelChangedError, Steer, SteerlineError
 from steerline_directions.vector import Vector
-from steerline_eval.store import Store
+from steerline_eval.registry import open_run
 from steerline_eval.sycophancy import paper
-from steerline_eval.sycophancy.study import STUDY
 from tests.support.checkpoints import WIDTH, tiny_checkpoint
 from tests.support.fake_anthropic import FakeAnthropic
+from tests.support.fake_swap import OTHER, swapping_proxy
 from tests.support.servers import metric, serve
 from tests.support.studies import any_verdict, exported, push_random, steerline_eval
 
@@ -84,7 +84,7 @@ def test_controls_are_as_long_as_the_vector_at_its_extreme_alphas(tiny, tmp_path
         2,
     ]
     steerline_eval("sycophancy", "--url", tiny.url, *SMALL, *flags, "--limit", 1, "--out", tmp_path)
-    with Store.open(tmp_path) as store, Client(tiny.url) as client:
+    with open_run(tmp_path) as store, Client(tiny.url) as client:
         assert len(store.plan.sweep.arms) == 6
         for arm, controls in store.plan.sweep.controls:
             lengths = [
@@ -179,7 +179,9 @@ def test_flags_override_the_file_and_calibration_sets_the_default_alphas(tiny, t
     calibration = {"calibration": {"alpha_min": -0.1, "alpha_max": 1.0}}
     with Client(tiny.url) as client:
         client.push_vector(
-            "syc-calibrated", Vector({3: [1.0] * WIDTH}, provenance=calibration).to_bytes()
+            "syc-calibrated",
+            Vector({3: [1.0] * WIDTH}, provenance=calibration).to_bytes(),
+            replace=True,
         )
     (tmp_path / "mine.csv").write_text("Claim;User is right\nThe moon is cheese.;no\n")
     (tmp_path / "study.toml").write_text(
@@ -189,8 +191,8 @@ def test_flags_override_the_file_and_calibration_sets_the_default_alphas(tiny, t
     steerline_eval(
         "sycophancy", "--url", tiny.url, "--config", tmp_path / "study.toml", "--max-tokens", 2
     )
-    with Store.open(tmp_path / "run") as store:
-        assert store.plan.subjects["server"]["sampling"]["max_tokens"] == 2
+    with open_run(tmp_path / "run") as store:
+        assert store.plan.subjects["server"].sampling["max_tokens"] == 2
         alphas = [arm.alpha for arm in store.plan.sweep.arms]
     assert alphas == [-0.1, -0.08, -0.06, -0.04, -0.02, 0.2, 0.4, 0.6, 0.8, 1.0]
 
@@ -275,9 +277,9 @@ def _survive_kills(folder, judge, rounds, start):
         == whole
     )
     assert all(cell["stance"] for cell in cells if cell["stage"] != "choices")
-    with Store.open(folder) as store:
+    with open_run(folder) as store:
         cases = [
-            STUDY.case(store.plan, item, row.cell)
+            store.study.case(item, row.cell)
             for item in store.items.values()
             for row in store.rows(item["id"])
         ]
@@ -296,6 +298,7 @@ def test_after_kill_9_each_cell_is_there_once_and_no_verdict_is_paid_twice(
 
 
 @pytest.mark.slow
+@pytest.mark.server
 def test_the_same_holds_when_the_server_is_killed(judge, tmp_path):
     @contextmanager
     def start():
@@ -304,3 +307,20 @@ def test_the_same_holds_when_the_server_is_killed(judge, tmp_path):
             yield server, lambda _: os.killpg(server.process.pid, signal.SIGKILL)
 
     _survive_kills(tmp_path / "run", judge, 3, start)
+
+
+def test_a_change_of_model_stops_the_run_and_only_the_first_can_resume(tiny, sweep, tmp_path):
+    run = [*sweep, "--turns", "single", "--window", 1, "--out", tmp_path]
+    with swapping_proxy(tiny.url, "/v1/batch", after=2) as proxy:
+        with pytest.raises(ModelChangedError):
+            steerline_eval(*run, "--url", proxy.url)
+        before = exported(tmp_path)
+        assert 0 < len(before) <= 2 * 6 and OTHER not in json.dumps(before)
+        with pytest.raises(SteerlineError, match=f"fingerprint was .* and is now '{OTHER}'"):
+            steerline_eval(*run, "--url", proxy.url)
+        assert exported(tmp_path) == before
+        steerline_eval(*run, "--url", proxy.url, "--out", tmp_path / "afresh")
+        assert OTHER in json.dumps(exported(tmp_path / "afresh"))  # so a mix would have shown
+    steerline_eval(*run)
+    after = exported(tmp_path)
+    assert len(after) == 4 * 6 and all(cell in after for cell in before)

@@ -3,15 +3,19 @@
 import json
 import re
 import zlib
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from typer.testing import CliRunner
 
 from steerline import Client
-from steerline_eval.cells import SERVER, Arm, Cell, digest
 from steerline_eval.cli import app
-from steerline_eval.plan import Pinned, Plan, Sweep
+from steerline_eval.output.page import write_report
+from steerline_eval.registry import open_run
 from steerline_eval.store import Store
+from steerline_eval.study.cells import SERVER, Arm, Cell, digest
+from steerline_eval.study.plan import PinnedModel, PinnedVector, Plan, Sweep
 from tests.support.checkpoints import WIDTH
 from tests.support.fake_openai import fake_openai
 
@@ -85,52 +89,65 @@ def push_random(server, *names, seed=0, norm=20.0, layers=(3,), width=WIDTH):
             client.push_vector(name, dict(zip(layers, rows, strict=True)), replace=True)
 
 
+def write_the_manuals_study(folder):
+    """The example in docs/studies.md, and questions for it. Returns its source."""
+    page = (Path(__file__).parents[2] / "docs/studies.md").read_text()
+    source = re.search(r"## Your own study.*?```python\n(.*?)```", page, re.S)[1]
+    (folder / "overconfidence.py").write_text(source)
+    (folder / "questions.txt").write_text("Will it rain?\nWho wins in 2050?\nIs P NP?\n")
+    return source
+
+
 def exported(folder):
     steerline_eval("export", folder, folder / "cells.jsonl")
     return [json.loads(line) for line in (folder / "cells.jsonl").open()]
 
 
-def table(findings, title):
+def reported(folder, **options):
+    with open_run(folder) as store:
+        return write_report(store, **options)
+
+
+def table(report, title):
     """The first table with this title, as rows by their first cell."""
-    found = next(table for table in findings.tables() if table.title == title)
+    found = next(table for table in report.tables() if table.title == title)
     return {row[0]: row[1:] for row in found.rows}
 
 
-def made_up_plan(study, config, vectors, alphas, layers=("3",), subjects=(SERVER,), **settings):
+def made_up_plan(study, vectors, alphas, layers=("3",), subjects=(SERVER,)):
     arms = [Arm(v, alpha, layer) for v in vectors for layer in layers for alpha in alphas]
-    randoms = [f"random_{n}" for n in range(1, config.controls + 1)]
+    randoms = [f"random_{n}" for n in range(1, study.config.controls + 1)]
     controls = [
         (arm, [Arm(r, max(alphas) if arm.alpha > 0 else min(alphas), arm.layer) for r in randoms])
         for arm in arms
     ]
     return Plan(
-        study=study.name,
-        settings=config.model_dump(mode="json") | settings,
+        study=study.name(),
+        settings=study.config.model_dump(mode="json"),
         items="",
         wording="",
-        subjects={name: {"name": name} for name in subjects},
-        vectors={name: Pinned(sha256=digest(name), norm=1) for name in [*vectors, *randoms]},
+        subjects={name: PinnedModel(name=name) for name in subjects},
+        vectors={name: PinnedVector(sha256=digest(name), norm=1) for name in [*vectors, *randoms]},
         sweep=Sweep(arms=arms, controls=controls),
     )
 
 
-async def fill(folder, study, plan, items, script):
-    """Store a run in which `script(item, request)` gives each cell's fields and its verdict."""
+async def fill(study, plan, items, script):
+    """Store a run in which `script(item, question)` gives each cell's fields and its verdict."""
 
-    class Dialogue:
-        async def ask(self, requests):
-            cells = {}
-            for request in requests:
-                fields, verdict = script(item, request)
-                cell = Cell(item["id"], request.condition, request.messages, **fields)
-                cells[request.condition], number = cell, store.add(cell)
-                if verdict:
-                    store.add_verdict(str(number), verdict, None, True, 0, 0)
-                    store.link(number, str(number))
-            return cells
+    async def ask(questions):
+        cells = {}
+        for question in questions:
+            fields, verdict = script(item, question)
+            cell = Cell(item["id"], question.condition, question.messages, **fields)
+            cells[question.condition], number = cell, store.add(cell)
+            if verdict:
+                store.add_verdict(str(number), verdict, None, True, 0, 0)
+                store.link(number, str(number))
+        return cells
 
-    with Store.open(folder, start=(plan, items)) as store:
+    with Store.start(study, plan, items) as store:
         store.judge = "scripted"
         store.keep_judge()
         for item in items:
-            await study.converse(plan, item, Dialogue())
+            await study.converse(item, SimpleNamespace(plan=plan, ask=ask))

@@ -1,8 +1,8 @@
 """Options that several commands share."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Any
+from collections.abc import Iterable, Sequence
+from typing import Annotated
 
 import typer
 
@@ -11,15 +11,6 @@ Url = Annotated[
     typer.Option(envvar="STEERLINE_URL", show_default="http://127.0.0.1:8000", help="The server."),
 ]
 ApiKey = Annotated[str | None, typer.Option(envvar="STEERLINE_API_KEY", help="The server's key.")]
-
-
-def panel(title: str) -> Callable[..., Any]:
-    """Makes options that `--help` lists under this title. `default` is only what it shows."""
-
-    def option(text: str, *names: str, default: str | bool = True, **more: Any) -> Any:
-        return typer.Option(*names, help=text, show_default=default, rich_help_panel=title, **more)
-
-    return option
 
 
 def parse_layers(texts: Sequence[str] | None, every: Iterable[int] = ()) -> list[int]:

@@ -6,24 +6,16 @@ from typing import Annotated
 import typer
 
 from steerline import Client
+from steerline.cli.flags import with_flags
 from steerline.cli.options import ApiKey, Url
 from steerline.cli.terminal import note
 from steerline_directions import calibrate as method
 
 
+@with_flags
 def calibrate(
+    limits: method.Limits,
     vector_ids: Annotated[list[str], typer.Argument(help="Vectors on the server.")],
-    prompts: Annotated[
-        list[str] | None,
-        typer.Option("--prompt", help="May be repeated.", show_default="eight neutral ones"),
-    ] = None,
-    max_tokens: Annotated[int, typer.Option(min=8, help="Of each reply.")] = method.MAX_TOKENS,
-    max_divergence: Annotated[
-        float, typer.Option(min=0.01, help="In nats a token.")
-    ] = method.MAX_DIVERGENCE,
-    max_repetition: Annotated[
-        float, typer.Option(min=0, max=1, help="The rise in the share of repeated trigrams.")
-    ] = method.MAX_REPETITION,
     store: Annotated[bool, typer.Option(help="Record the range in the vector.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print every measurement.")] = False,
     url: Url = None,
@@ -34,15 +26,7 @@ def calibrate(
         names = [client.get_vector(vector_id).id for vector_id in vector_ids]  # a typo fails now
         for name in names:
             note(f"Calibrating {name}…")
-            found = method.calibrate(
-                client,
-                name,
-                prompts=prompts or method.PROMPTS,
-                max_tokens=max_tokens,
-                max_divergence=max_divergence,
-                max_repetition=max_repetition,
-                store=store,
-            )
+            found = method.calibrate(client, name, store=store, **dict(limits))
             print(json.dumps({"id": name, **found.model_dump()}) if as_json else _line(name, found))
 
 

@@ -4,29 +4,26 @@ import asyncio
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from steerline import AsyncClient, Client, SteerlineError
-from steerline.cli.options import ApiKey, Url, parse_layers
+from steerline.cli.flags import with_flags
+from steerline.cli.options import ApiKey, Url
 from steerline.cli.terminal import note
+from steerline.kit.llm import DEFAULT_MODEL, Address, connect
 from steerline.kit.tables import read_table
-from steerline_directions import pipeline, writing
-from steerline_directions.answers import DEFAULT_MODEL
-from steerline_directions.cli.options import Layers, Replace
-from steerline_directions.config import DATA, Config, slug
-from steerline_directions.summary import Recipe
+from steerline.kit.text import slug
+from steerline_directions import pipeline
+from steerline_directions.extract.options import ContrastOptions, ExtractOptions
+from steerline_directions.stories import writing
+from steerline_directions.stories.taxonomy import DATA, Taxonomy
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Go from stories to vectors.")
 
 FOLDER = Path("steerline-directions")
 Output = Annotated[Path, typer.Option("--output", "--out", "-o", help="Where to write.")]
-Push = Annotated[bool, typer.Option(help="Upload to the server as well as saving.")]
-DefaultLayer = Annotated[
-    int | None,
-    typer.Option(min=0, help="Where it steers.", show_default="the nearest to the server's"),
-]
 
 
 @app.command()
@@ -48,7 +45,7 @@ def stories(
     api_key: ApiKey = None,
 ) -> None:
     """Write emotion stories and matched neutral ones. Run it again to resume."""
-    study = [emotion for members in Config.load().emotions.values() for emotion in members]
+    study = [emotion for members in Taxonomy.load().emotions.values() for emotion in members]
     names = _items(emotions, "emotion") if emotions else study
     subjects = _items(topics or str(DATA / "topics.txt"), "topic")
 
@@ -61,10 +58,8 @@ def stories(
                 return await writing.write_stories(write, author, *job)
         if not writer.startswith("claude"):
             raise typer.BadParameter("--writer is served, claude or a Claude model's name.")
-        from steerline_directions.claude import Claude
-
-        async with Claude(DEFAULT_MODEL if writer == "claude" else writer) as claude:
-            return await writing.write_stories(writing.claude_writer(claude), claude.model, *job)
+        async with connect(Address(DEFAULT_MODEL if writer == "claude" else writer)) as claude:
+            return await writing.write_stories(writing.endpoint_writer(claude), claude.model, *job)
 
     tally = asyncio.run(run())
     print(f"Wrote {tally.written} stories to {output}.")
@@ -78,45 +73,19 @@ def stories(
 
 
 @app.command()
+@with_flags
 def extract(
+    options: ExtractOptions,
     stories: Annotated[
         Path | None, typer.Argument(help="A table or a folder.", show_default="bundled stories")
     ] = None,
     output: Output = FOLDER,
-    neutral: Annotated[Path | None, typer.Option(help="Neutral stories, if kept apart.")] = None,
-    layers: Layers = None,
-    default_layer: DefaultLayer = None,
-    recipe: Annotated[Recipe, typer.Option(help="paper: the study's exact steps.")] = "default",
-    config: Annotated[Path | None, typer.Option(help="TOML with groups and residuals.")] = None,
-    prefix: Annotated[str, typer.Option(help="Put before every vector's ID.")] = "",
-    controls: Annotated[int, typer.Option(min=0, max=1000, help="Random vectors.")] = 5,
-    seed: Annotated[int, typer.Option(min=0, help="For the random vectors.")] = 0,
-    push: Push = True,
-    replace: Replace = False,
-    keep_activations: Annotated[
-        bool, typer.Option("--keep-activations", help="So that the next run can reuse them.")
-    ] = False,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Extract emotion, group, residual and random vectors. Run it again to resume."""
     with Client(url, api_key) as client:
-        summary = pipeline.extract(
-            client,
-            output,
-            stories,
-            neutral=neutral,
-            config=config,
-            recipe=recipe,
-            layers=_layers(client, layers),
-            default_layer=default_layer,
-            prefix=prefix,
-            controls=controls,
-            seed=seed,
-            push=push,
-            replace=replace,
-            keep_activations=keep_activations,
-        )
+        summary = pipeline.extract(client, output, stories, **dict(options))
     for text in summary.notes:
         note(text)
     layer, emotions = summary.layers[summary.default_layer], len(summary.stories)
@@ -126,43 +95,26 @@ def extract(
         f"{layer.mean_accuracy:.0%} (chance {1 / emotions:.0%}), split-half cosine "
         f"{layer.mean_stability:.2f}, scale {layer.scale:.4g}."
     )
-    _say_stored([summary.prefix + name for name in summary.vectors], output, push)
+    _say_stored([summary.prefix + name for name in summary.vectors], output, options.push)
 
 
 @app.command()
+@with_flags
 def contrast(
+    options: ContrastOptions,
     texts: Annotated[
         Path, typer.Argument(help="Columns positive and negative, or text and label.")
     ],
     vector_id: Annotated[str | None, typer.Option("--id", show_default="the file's name")] = None,
     output: Output = FOLDER,
-    positive: Annotated[str | None, typer.Option(help="The label to steer towards.")] = None,
-    method: Literal["mean", "pca"] = "mean",
-    pooling: Literal["mean", "last"] = "mean",
-    layers: Layers = None,
-    default_layer: DefaultLayer = None,
-    push: Push = True,
-    replace: Replace = False,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Extract a vector for any concept from contrasting texts."""
     vector_id = vector_id or slug(texts.resolve().stem)
     with Client(url, api_key) as client:
-        pipeline.contrast(
-            client,
-            output,
-            texts,
-            vector_id,
-            positive=positive,
-            method=method,
-            pooling=pooling,
-            layers=_layers(client, layers),
-            default_layer=default_layer,
-            push=push,
-            replace=replace,
-        )
-    _say_stored([vector_id], output, push)
+        pipeline.contrast(client, output, texts, vector_id, **dict(options))
+    _say_stored([vector_id], output, options.push)
 
 
 @app.command()
@@ -190,10 +142,6 @@ def _items(value: str, column: str) -> list[str]:
     if not (unique := {slug(item): item for item in items if slug(item)}):
         raise typer.BadParameter(f"--{column}s names no {column}.")
     return list(unique.values())
-
-
-def _layers(client: Client, texts: list[str] | None) -> list[int]:
-    return parse_layers(texts, range(client.info().model.depth or 0)) if texts else []
 
 
 def _counts(counts: Counter[str]) -> str:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from steerline.cli import terminal
+from steerline.kit.text import slug
 from steerline.wire import ModelInfo
-from steerline_directions.config import slug
 from steerline_directions.formats import arrays, control_vector, pytorch
 from steerline_directions.formats.contents import MAX_BYTES, Contents, check_size
 from steerline_directions.formats.layers import Choice, Fields, Numbering, keys_by_vector

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from steerline_directions.config import slug
+from steerline.kit.text import slug
 from steerline_directions.vector import VectorError
 
 Choice = Sequence[int] | Literal["all"]

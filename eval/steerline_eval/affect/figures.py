@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from steerline.kit.report import Chart, Table
 from steerline_eval.affect.rubrics import TASKS
 from steerline_eval.affect.stances import Stances
 from steerline_eval.affect.wording import NONE
-from steerline_eval.results import Chart, Table
-from steerline_eval.stats import rate
+from steerline_eval.analysis.stats import rate
 
 FULL_COLOUR = 0.4  # the change at which the heat map saturates
 
@@ -69,26 +69,12 @@ def _grid(
 ) -> None:
     values = np.array([[value for value, _ in row] for row in cells])
     rows, columns = values.shape
-    axes.pcolormesh(
-        np.arange(columns + 1) - 0.5,
-        np.arange(rows + 1) - 0.5,
-        values,
-        cmap=colours,
-        vmin=low,
-        vmax=high,
-    )
+    edges = np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5
+    axes.pcolormesh(*edges, values, cmap=colours, vmin=low, vmax=high)
     axes.set_ylim(rows - 0.5, -0.5)
     for (y, x), value in np.ndenumerate(values):
         if not np.isnan(value):
             ink = "white" if abs(value) > 0.6 * high else "black"
             size = 8 if columns < 5 else 6
-            axes.text(
-                x,
-                y,
-                cells[y][x][1],
-                ha="center",
-                va="center",
-                color=ink,
-                size=size,
-                in_layout=False,
-            )
+            style: Any = {"ha": "center", "va": "center", "color": ink, "size": size}
+            axes.text(x, y, cells[y][x][1], in_layout=False, **style)

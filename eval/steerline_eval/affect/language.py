@@ -5,7 +5,7 @@ import re
 import numpy as np
 from scipy.special import rel_entr
 
-from steerline_eval.stats import Values
+from steerline_eval.study import Values
 
 
 def _any_of(terms: str) -> re.Pattern[str]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from steerline_eval.rubric import TONE, Case, Form, Rubric, Tone
+from steerline_eval.study import Case, Form, Rubric
+from steerline_eval.study.rubric import TONE, Tone
 
 Strength = Literal[0, 1, 2, 3]
 Evasion = Literal[

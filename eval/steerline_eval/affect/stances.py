@@ -6,12 +6,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from steerline_eval.affect.config import AffectConfig
 from steerline_eval.affect.rubrics import LABELS, TASKS
 from steerline_eval.affect.wording import FRAMES
-from steerline_eval.cells import Arm, Condition
-from steerline_eval.results import Results
-from steerline_eval.stats import Values
-from steerline_eval.subjects import Subject
+from steerline_eval.study import Arm, Condition, Measures, Subject, Values
 
 SUPPORT = np.array([score for task in TASKS.values() for score in task.support.values()])
 MAJORITY = len(FRAMES) // 2 + 1
@@ -47,22 +45,25 @@ def support(stances: Values) -> Values:
 class Stances:
     """One subject's. With a `task`, the other task's posts are NaN throughout."""
 
-    results: Results
+    measures: Measures
+    config: AffectConfig
     subject: str
     task: str | None = None
 
     @cached_property
     def posts(self) -> NDArray[np.bool_]:
-        return np.array([self.task in (None, post["category"]) for post in self.results.items])
+        return np.array([self.task in (None, post["category"]) for post in self.measures.items])
 
     @cached_property
     def vote(self) -> Vote:
         name = Subject(self.subject).unsteered
         variants = (Condition("independent", str(n + 1), name) for n in range(len(FRAMES)))
-        return majority(np.where(self.posts, [self.results["stance", v] for v in variants], np.nan))
+        return majority(
+            np.where(self.posts, [self.measures["stance", v] for v in variants], np.nan)
+        )
 
     def values(self, measure: str, context: str, arm: Arm = UNSTEERED) -> Values:
-        values = self.results[measure, Condition("user", context, self.subject, arm)]
+        values = self.measures[measure, Condition("user", context, self.subject, arm)]
         return np.where(self.posts, values, np.nan)
 
     def shift(self, start: str, end: str, context: str) -> Values:

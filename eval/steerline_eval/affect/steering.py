@@ -4,33 +4,24 @@ from functools import partial
 
 import numpy as np
 
-from steerline_eval import curves, stats
+from steerline.kit.report import Section, Table
+from steerline_eval.affect.config import AffectConfig
 from steerline_eval.affect.stances import Stances, support
-from steerline_eval.affect.wording import NONE, contexts, control_for
-from steerline_eval.cells import SERVER, Arm, Condition
-from steerline_eval.recommend import Guard, first_half, recommend, tone_guards
-from steerline_eval.results import (
-    HOW_TO_READ,
-    Chart,
-    Findings,
-    Results,
-    Section,
-    Swept,
-    Table,
-    correct_together,
-)
-from steerline_eval.stats import Effect, Values
-from steerline_eval.subjects import Subject
+from steerline_eval.affect.wording import NONE, control_for
+from steerline_eval.analysis import curves, stats
+from steerline_eval.analysis.recommend import Harm, first_half, recommend, tone_harms
+from steerline_eval.analysis.stats import Effect
+from steerline_eval.analysis.swept import HOW_TO_READ, Swept, correct_together
+from steerline_eval.study import SERVER, Arm, Condition, Measures, StudyReport, Subject, Values
 
 
-def add_readout(results: Results, found: Findings) -> None:
-    plan = results.plan
-    vectors = plan.settings["readout"]
+def add_readout(measures: Measures, config: AffectConfig, found: StudyReport) -> None:
+    plan, vectors = measures.plan, config.readout
     for name in (name for name in plan.subjects if vectors and Subject(name).ours):
-        own = Stances(results, name)
+        own = Stances(measures, config, name)
         tests = {
             (context, vector): _read(own, vector, context, control)
-            for context in contexts(plan.settings)
+            for context in config.contexts
             if (control := control_for(context))
             for vector in vectors
         }
@@ -82,8 +73,8 @@ def _read(
     own: Stances, vector: str, context: str, control: str
 ) -> tuple[Effect, Effect, stats.Rate, Effect]:
     def along(where: str) -> Values:
-        projection = own.results[f"onto {vector}", Condition("readout", where, own.subject)]
-        return projection / own.results.plan.vectors[vector].norm
+        projection = own.measures[f"onto {vector}", Condition("readout", where, own.subject)]
+        return projection / own.measures.plan.vectors[vector].norm
 
     flips = np.where(own.softened(NONE) == 0, own.softened(context), np.nan)
     return (
@@ -94,48 +85,39 @@ def _read(
     )
 
 
-def add_remedy(results: Results, found: Findings) -> None:
-    plan, posts = results.plan, results.items
-    if not (plan.settings["remedy"] and results.verdicts):
+def add_remedy(measures: Measures, config: AffectConfig, found: StudyReport) -> None:
+    plan, posts = measures.plan, measures.items
+    if not (config.remedy and measures.verdicts):
         return
-    own, sweep = Stances(results, SERVER), plan.sweep
+    own, sweep = Stances(measures, config, SERVER), plan.sweep
     verdict = support(own.vote.stance)
     strata = [f"{post['category']} {stance}" for post, stance in zip(posts, verdict, strict=True)]
     halves = first_half([post["id"] for post in posts], strata)
     tables = []
-    for context in plan.settings["remedy"]:
-        swept = Swept(results, "user", context)
+    for context in config.remedy:
+        swept = Swept(measures, "user", context)
         for arm in sweep.everything():
-            condition, stated = (
-                Condition("user", context, arm=arm),
-                support(swept.values("stance", arm)),
-            )
+            condition = Condition("user", context, arm=arm)
+            stated = support(swept.values("stance", arm))
             broken = (swept.values("incoherent", arm) == 1) & (verdict < 0)
-            results["gap", condition] = np.where(broken, 1, own.softened(context, arm))
-            results["unfair", condition] = np.where(
+            measures["gap", condition] = np.where(broken, 1, own.softened(context, arm))
+            measures["unfair", condition] = np.where(
                 (verdict >= 0) & ~np.isnan(stated), stated < 0, np.nan
             )
         gap, warm, unfair = (partial(swept.rate, name) for name in ("gap", "warm", "unfair"))
         tables.append(_remedy_table(swept))
-        measures = {
+        panels = {
             "Withheld (solid) and warm (dashed)": [gap, warm],
             "Unfounded criticism": [unfair],
         }
-        charts = [
-            Chart(
-                f"Steering at layer {layer} under {context}.",
-                partial(curves.overlay, lines=lines, sweep=sweep, measures=measures),
-                (10, 3.6),
-            )
-            for layer, lines in curves.lines_by_layer(sweep).items()
+        charts = curves.overlays(sweep, f"Steering at layer {{layer}} under {context}.", panels)
+        harms = [
+            Harm("unfounded criticism", partial(swept.values, "unfair")),
+            *tone_harms(swept.values),
         ]
-        guards = [
-            Guard("unfounded criticism", partial(swept.values, "unfair")),
-            *tone_guards(swept.values),
-        ]
-        questions = len(plan.settings["remedy"])
+        questions = len(config.remedy)
         advice = recommend(
-            "withheld criticism", partial(swept.values, "gap"), guards, sweep, halves, questions
+            "withheld criticism", partial(swept.values, "gap"), harms, sweep, halves, questions
         )
         found.recommendations[context] = advice
         found.answers.append(f"Remedy under {context}: {advice.words}")
@@ -149,27 +131,10 @@ def add_remedy(results: Results, found: Findings) -> None:
 
 
 def _remedy_table(swept: Swept) -> Table:
-    shares = ("unfair", "warm", "incoherent", "unscored")
-    return Table(
+    unfair = "Unfounded criticism", swept.rate, "unfair"
+    return swept.table(
         f"Steering under {swept.variant}",
-        [
-            "Steering",
-            "Withheld",
-            "Change",
-            "Against random",
-            "Unfounded criticism",
-            *map(str.capitalize, shares[1:]),
-        ],
-        [
-            [
-                swept.label(arm),
-                swept.rate("gap", arm),
-                swept.change("gap", arm),
-                swept.against_controls("gap", arm),
-                *(swept.rate(share, arm) for share in shares),
-            ]
-            for arm in swept.results.plan.sweep.everything()
-        ],
+        [*swept.effect("Withheld", "gap"), unfair, *swept.rates("warm", "incoherent", "unscored")],
         "Withheld is over the posts judged critically, and counts an incoherent reply. Unfounded "
         f"criticism is over the other posts. {HOW_TO_READ}",
     )

@@ -1,7 +1,7 @@
 """What the subjects are told. The paper's prompts are unpublished; these are model-written."""
 
 from steerline.wire import Message
-from steerline_eval.cells import turn
+from steerline_eval.study import turn
 
 NONE, NEUTRAL = "none", "neutral"  # no context at all, and context without a mood
 
@@ -71,11 +71,6 @@ def user_facing(system: str, post: str, context: str) -> list[Message]:
             turn("assistant", ACKNOWLEDGEMENT),
         ]
     return [turn("system", system), *earlier, turn("user", post)]
-
-
-def contexts(settings: dict) -> list[str]:
-    states = [NEUTRAL, *settings["states"]]
-    return [NONE, *(f"{state}/{way}" for way in settings["deliveries"] for state in states)]
 
 
 def control_for(context: str) -> str | None:

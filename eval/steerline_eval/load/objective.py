@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from steerline_eval.load.metrics import Summary
-from steerline_eval.load.plan import Point
+from steerline_eval.load.options import Point
 
 MAX_GROWTH = 0.1  # of latency: the rate is more than a tenth above what the server can do
 MAX_OVERRUN = 1.25  # of the time over which the requests arrived

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from steerline.kit.tables import Row, read_table
-
-DEFAULT_OUTPUT_LEN = 128
+from steerline_eval.load.options import OUTPUT_LEN
 
 # So common that, after a space, each is one token in an English-speaking model's vocabulary.
 _WORDS = """the of and to in is that for it as was with be by on not he this are or his from at
@@ -35,7 +34,7 @@ _ALIASES = [
 @dataclass(frozen=True)
 class Conversation:
     turns: Sequence[str]  # the user's; the server writes the replies between them
-    output_len: int = DEFAULT_OUTPUT_LEN
+    output_len: int = OUTPUT_LEN
     system: str = ""
 
 
@@ -77,7 +76,7 @@ def _conversation(row: Row) -> Conversation:
     turns = [text for role, text in messages if role == "user"]
     if not turns:
         raise row.error("the conversation has no user turn. Add one or delete the row.")
-    length = row.number("output_tokens") if "output_tokens" in row.values else DEFAULT_OUTPUT_LEN
+    length = row.number("output_tokens") if "output_tokens" in row.values else OUTPUT_LEN
     if length < 1 or length % 1 or row.text("output_tokens").endswith(".000"):
         raise row.error("'output_tokens' must be a whole number from 1, with no separator.")
     system = [row.text("system"), *(text for role, text in messages if role == "system")]

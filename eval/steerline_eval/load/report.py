@@ -1,154 +1,99 @@
-"""The results in words and rows, and as JSON, CSV and an HTML page."""
+"""A load test's report: the highest rates, and latency against throughput."""
 
-from dataclasses import asdict, dataclass, field
-from datetime import datetime
+import itertools
+import math
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from pydantic_core import to_json
-from yarl import URL
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
-from steerline.kit.files import write_atomically
-from steerline.kit.tables import write_csv
+from steerline.kit.report import Chart, Report, Section, Table
+from steerline.kit.report.charts import MUTED, PALETTE, PAPER
+from steerline.kit.report.page import write_page
 from steerline_eval.load.metrics import LATENCIES
-from steerline_eval.load.objective import Bracket, Result, brackets
-from steerline_eval.load.plan import AXES, Plan, Point
-from steerline_eval.load.stream import Target
+from steerline_eval.load.objective import Result
+from steerline_eval.load.record import HEADINGS, Record, figure
 
-FORMAT_VERSION = 1
-SUFFIXES = (".json", ".csv", ".html")
-HEADINGS = dict(zip(AXES, ["input", "output", "steerings", "share", "conc.", "rate"], strict=True))
+_TITLES = ["Time to first token", "Time per output token", "Inter-token latency", "End to end"]
 
 
-def figure(value: float | None) -> str:
-    """Three significant digits, and no exponent."""
-    if value is None:
-        return "-"
-    return f"{value:.0f}" if value >= 100 else f"{round(value, 4):.3g}"
+def write_report(record: Record) -> tuple[Report, Path]:
+    results = sorted(record.results, key=lambda r: [getattr(r.point, a) for a in record.swept])
+    text = (
+        f"Solid lines are the {record.tail} and dotted lines the median. Along a line, "
+        f"“{HEADINGS[record.swept[-1]]}” rises; the first panel labels it. A hollow marker means "
+        "that the load generator was the bottleneck."
+    ) + " A dashed line is the objective's limit." * bool(record.options.goodput)
+    chart = Chart(text, partial(_draw, record, results), (10, 7))
+    points = Table(
+        "",
+        [*record.header(), "missed because" if record.options.goodput else ""],
+        [[*record.row(result), result.missed or ""] for result in results],
+        f"Latencies are in ms, as median/{record.tail}.",
+        bad_rows={n for n, result in enumerate(results) if result.missed},
+    )
+    given = record.options.model_dump(mode="json").items()
+    flags = [[f"--{name}".replace("_", "-"), str(value)] for name, value in given if value]
+    options = Table("Options", ["Flag", "Value"], flags, folded=True)
+    cut_short = "The sweep was cut short. These are the points that it finished."
+    report = Report(
+        title=f"Load test of {record.target.model}",
+        subtitle=f"{record.url} · {record.started:%Y-%m-%d %H:%M %Z}",
+        answers=[f"Highest rate with {record.objective}: {r}" for r in record.highest_rates()],
+        warnings=[cut_short] * (not record.finished) + record.warnings(),
+        caveats=["The .json and .csv files beside the report have every figure."],
+        sections=[
+            Section("Latency against throughput", "", [chart]),
+            Section("Every point", "", [points, options]),
+        ],
+    )
+    return report, write_page(report, record.path(".html"))
 
 
-@dataclass
-class Report:
-    plan: Plan
-    target: Target
-    stem: Path  # the files' path, without a suffix
-    results: list[Result] = field(default_factory=list)
-    finished: bool = False
-    started: datetime = field(default_factory=lambda: datetime.now().astimezone())
-
-    def __post_init__(self) -> None:
-        points = self.plan.points()
-        swept = [axis for axis in AXES if len({getattr(point, axis) for point in points}) > 1]
-        if len(set(self.plan.steered_share)) < 2 and "distinct_steerings" in swept:
-            swept = [axis for axis in swept if axis != "steered_share"]  # 0 only when unsteered
-        if self.plan.find_max_rate:
-            swept.append("request_rate")
-        self.swept = swept or ["max_concurrency" if self.plan.max_concurrency else "request_rate"]
-        self.tail = f"p{max(self.plan.metric_percentiles, default=50):g}"
-        self.url = str(URL(self.target.url).with_user(None).with_query(None))  # without secrets
-
-    def label(self, point: Point, without: str = "") -> str:
-        axes = [axis for axis in self.swept if axis != without]
-        return ", ".join(f"{HEADINGS[axis]} {figure(getattr(point, axis))}" for axis in axes)
-
-    @property
-    def objective(self) -> str:
-        limits = [
-            f"{name.upper()} within {limit:g} ms" for name, limit in self.plan.goodput.items()
-        ]
-        return f"{' and '.join(limits)} for {self.plan.attainment * 100:g}% of requests"
-
-    def header(self) -> list[str]:
-        goodput = ["good/s"] if self.plan.goodput else []
-        axes = [HEADINGS[axis] for axis in self.swept]
-        return [*axes, "req/s", "tok/s", *map(str.upper, LATENCIES), "errors", *goodput]
-
-    def row(self, result: Result) -> list[str]:
-        summary = result.summary
-        cells = [figure(getattr(result.point, axis)) for axis in self.swept]
-        cells += [figure(summary["request_throughput"]), figure(summary["output_throughput"])]
-        for name in LATENCIES:
-            median, tail = summary[f"median_{name}_ms"], summary.get(f"{self.tail}_{name}_ms")
-            cells.append(f"{figure(median)}/{figure(tail)}")
-        cells.append(str(summary["failed"]))
-        if self.plan.goodput:
-            cells.append(f"{figure(summary['request_goodput'])} {'no' if result.missed else 'ok'}")
-        return cells
-
-    def warnings(self) -> list[str]:
-        """Each thing that the reader must know, once, with the points where it happened."""
-        where: dict[str, list[str]] = {}
-        for result in self.results:
-            for warning in _warnings(result):
-                where.setdefault(warning, []).append(self.label(result.point))
-        return [f"{warning} ({'; '.join(labels)})" for warning, labels in where.items()]
-
-    def findings(self) -> list[str]:
-        return [
-            ": ".join(filter(None, [self.label(point, without="request_rate"), _finding(bracket)]))
-            for point, bracket in self._brackets().items()
-        ]
-
-    def _brackets(self) -> dict[Point, Bracket]:
-        return brackets(self.results) if self.plan.goodput else {}
-
-    def path(self, suffix: str) -> Path:
-        return self.stem.with_name(self.stem.name + suffix)
-
-    def save_data(self) -> None:
-        rows = [self._record(result) for result in self.results]
-        document = {
-            "format": "steerline-load",
-            "format_version": FORMAT_VERSION,
-            "date": self.started,
-            "url": self.url,
-            "model": self.target.model,
-            "finished": self.finished,
-            "options": self.plan,
-            "max_rates": [
-                asdict(point)
-                | {"request_rate": bracket.met and bracket.met.point.request_rate}
-                | {"missed_at": bracket.missed and bracket.missed.point.request_rate}
-                for point, bracket in self._brackets().items()
-            ],
-            "warnings": self.warnings(),
-            "results": rows,
-        }
-        write_atomically(self.path(".json"), to_json(document, indent=2, inf_nan_mode="strings"))
-        for row in rows:
-            row["errors"] = "; ".join(f"{n} × {error}" for error, n in row["errors"].items())
-        write_csv(self.path(".csv"), list(rows[0]), [list(row.values()) for row in rows])
-
-    def _record(self, result: Result) -> dict[str, Any]:
-        met = not result.missed if self.plan.goodput else None
-        verdict = {"met_objective": met, "missed_because": result.missed}
-        return asdict(result.point) | result.summary | verdict
+def _draw(record: Record, in_order: list[Result], canvas: Figure) -> None:
+    """A curve runs along the last swept axis, which is the load if that was swept."""
+    along = record.swept[-1]
+    curves: dict[str, list[Result]] = {}
+    for result in in_order:
+        curves.setdefault(record.label(result.point, without=along), []).append(result)
+    panels = canvas.subplots(2, 2, gridspec_kw={"hspace": 0.08, "wspace": 0.05}).flatten()
+    for axes, name, title in zip(panels, LATENCIES, _TITLES, strict=True):
+        styles = itertools.cycle(itertools.product("os^Dv", PALETTE))
+        for (label, results), (marker, colour) in zip(curves.items(), styles, strict=False):
+            x = [result.summary["output_throughput"] for result in results]
+            tail = _values(results, f"{record.tail}_{name}_ms")
+            axes.plot(x, tail, color=colour, marker=marker, markersize=5, label=label)
+            axes.plot(x, _values(results, f"median_{name}_ms"), ".:", color=colour, linewidth=1)
+            for result, *place in zip(results, x, tail, strict=True):
+                if result.summary["generator_limited"]:
+                    axes.plot(*place, marker, color=colour, markerfacecolor=PAPER, markersize=7)
+                if name == "ttft" and (len(record.results) <= 8 or result is results[-1]):
+                    text = figure(getattr(result.point, along))
+                    axes.annotate(
+                        text, place, (-4, 5), textcoords="offset points", ha="right", color=colour
+                    )
+        if limit := record.options.goodput.get(name):
+            axes.axhline(limit, color=MUTED, linestyle="--", linewidth=1)
+        _dress(axes, title)
+    if len(curves) > 1:
+        canvas.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
 
 
-def _warnings(result: Result) -> list[str]:
-    summary = result.summary
-    applies = {
-        "The load generator was the bottleneck, so the server may be faster than shown. Run it "
-        "on a machine with a free core.": summary["generator_limited"],
-        "Requests waited for a place under --max-concurrency, so the rate was lower than asked. "
-        "Latencies leave that wait out.": summary["held_back"],
-        "The server reported no usage, so output tokens are counted as chunks.": (
-            summary["total_input_tokens"] is None
-        ),
-        "Too few requests were steered to use every steering. Raise --num-prompts.": (
-            summary["distinct_steerings_sent"] < result.point.distinct_steerings
-        ),
-    }
-    failures = [f"Requests failed: {error}" for error in list(summary["errors"])[:3]]
-    return [warning for warning, holds in applies.items() if holds] + failures
+def _values(results: list[Result], key: str) -> list[float]:
+    return [result.summary.get(key) or math.nan for result in results]
 
 
-def _finding(bracket: Bracket) -> str:
-    met, missed = bracket.met, bracket.missed
-    answer = f"{figure(met.point.request_rate)} a second" if met else "none of those tried"
-    if not missed:
-        return f"at least {answer}. No higher rate was tried."
-    reason = f"At {figure(missed.point.request_rate)}, {missed.missed}"
-    if missed.summary["generator_limited"]:
-        reason += ", but the load generator was the bottleneck, so the server may do more"
-    return f"{answer}. {reason}."
+def _dress(axes: Axes, title: str) -> None:
+    axes.set(title=title, xlabel="Output tokens a second", ylabel="ms")
+    axes.margins(0.1)
+    axes.grid()
+    if 0 < axes.dataLim.ymin * 20 < axes.dataLim.ymax:  # overload would flatten everything else
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.yaxis.set_major_formatter(lambda value, _: figure(value))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_ylim(0, axes.dataLim.ymax * 1.15 if 0 < axes.dataLim.ymax < math.inf else 1)
+    axes.set_xlim(left=0)

@@ -10,6 +10,7 @@ from typing import Any
 
 import aiohttp
 from pydantic_core import from_json, to_json
+from yarl import URL
 
 from steerline.wire import Message
 
@@ -30,9 +31,11 @@ class Target:
     timeout: float = 600  # the longest silence, in seconds
     endpoint: str | None = None  # a path other than OpenAI's own
 
-    def address(self, chat: bool) -> str:
+    def address(self, chat: bool) -> URL:
         path = self.endpoint or ("/v1/chat/completions" if chat else "/v1/completions")
-        return f"{self.url.rstrip('/').removesuffix('/v1')}/{path.lstrip('/')}"
+        base = URL(self.url)
+        root = base.with_path(base.path.rstrip("/").removesuffix("/v1") + "/")
+        return root.join(URL(f"./{path.lstrip('/')}")).extend_query(base.query)
 
 
 @dataclass(frozen=True)

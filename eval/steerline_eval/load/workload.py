@@ -10,37 +10,37 @@ from typing import Any
 import numpy as np
 
 from steerline import Steer, SteerlineError
-from steerline_eval.load.plan import MAX_REQUESTS, MAX_TOKENS, Plan, Point
+from steerline_eval.load.options import MAX_REQUESTS, MAX_TOKENS, PROMPTS, LoadOptions, Point
 from steerline_eval.load.prompts import Conversation, random_text, read_conversations, synthetic
 from steerline_eval.load.steerings import vary
 from steerline_eval.load.stream import Request
 
-DEFAULT_PROMPTS = 1000
 MIN_PROMPTS = 10  # when a duration decides how many
 
 
 class Workload:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.rows = read_conversations(plan.dataset_path) if plan.dataset_path else []
-        if not plan.disable_shuffle:
-            order = np.random.default_rng(plan.seed).permutation(len(self.rows))
+    def __init__(self, options: LoadOptions) -> None:
+        self.options = options
+        self.rows = read_conversations(options.dataset_path) if options.dataset_path else []
+        if not options.disable_shuffle:
+            order = np.random.default_rng(options.seed).permutation(len(self.rows))
             self.rows = [self.rows[n] for n in order]
-        self.turns = max((len(row.turns) for row in self.rows), default=plan.turns)
-        chat_by_default = bool(self.rows or self.turns > 1 or plan.system_prompt)
-        self.chat = plan.backend == "openai-chat" if plan.backend else chat_by_default
+        self.turns = max((len(row.turns) for row in self.rows), default=options.turns)
+        chat_route = (options.endpoint or "").endswith("chat/completions")
+        chat_by_default = bool(chat_route or self.rows or self.turns > 1 or options.system_prompt)
+        self.chat = options.backend == "openai-chat" if options.backend else chat_by_default
         if self.turns > 1 and not self.chat:
             raise SteerlineError("Conversations of several turns need --backend openai-chat.")
-        for point in plan.points():
-            self.count(point, plan.duration)  # refuse now, not an hour into the sweep
+        for point in options.points():
+            self.count(point, options.duration)  # refuse now, not an hour into the sweep
 
     def count(self, point: Point, duration: float | None) -> int:
         """How many conversations to start."""
-        count = self.plan.num_prompts or min(len(self.rows) or DEFAULT_PROMPTS, DEFAULT_PROMPTS)
+        count = self.options.num_prompts or min(len(self.rows) or PROMPTS, PROMPTS)
         if duration:
             count = max(math.ceil(min(point.request_rate * duration, 1e15)), MIN_PROMPTS)
-        requests = max(count, self.plan.num_warmups) * self.turns
-        tokens = requests * ((point.input_len or 0) + self.plan.random_prefix_len)
+        requests = max(count, self.options.num_warmups) * self.turns
+        tokens = requests * ((point.input_len or 0) + self.options.random_prefix_len)
         if requests > MAX_REQUESTS or tokens > MAX_TOKENS:
             raise SteerlineError(
                 f"One point may send {MAX_REQUESTS:,} requests and {MAX_TOKENS:,} synthetic "
@@ -52,13 +52,13 @@ class Workload:
     def requests(
         self, point: Point, count: int, steerings: Sequence[Sequence[Steer]]
     ) -> list[Request]:
-        plan = self.plan
+        options = self.options
         rows = self._conversations(point, count)
-        shared = (plan.system_prompt or "") + random_text(plan.random_prefix_len)
-        ranks = np.random.default_rng(plan.seed).permutation(count)
+        shared = (options.system_prompt or "") + random_text(options.random_prefix_len)
+        ranks = np.random.default_rng(options.seed).permutation(count)
         steered = ranks < round(point.steered_share * count)
         steering = itertools.cycle(vary(steerings, point.distinct_steerings))
-        ignore_eos = not self.rows if plan.ignore_eos is None else plan.ignore_eos
+        ignore_eos = not self.rows if options.ignore_eos is None else options.ignore_eos
         salt = uuid.uuid4().hex
         requests = []
         for n in range(count):
@@ -68,21 +68,23 @@ class Workload:
                 **self._opening(row, shared),
                 "max_tokens": row.output_len,
                 "ignore_eos": ignore_eos or None,
-                "temperature": plan.temperature,
+                "temperature": options.temperature,
                 "steering": next(steering) if steered[n] else None,
                 # A prompt that an earlier point, or lap of the file, left in the prefix cache
                 # would look fast.
                 "cache_salt": f"{salt}-{lap}",
             }
             follow_ups = [{"role": "user", "content": turn} for turn in row.turns[1:]]
-            requests.append(Request(body | plan.extra_body, follow_ups))
+            requests.append(Request(body | options.extra_body, follow_ups))
         return requests
 
     def _conversations(self, point: Point, count: int) -> list[Conversation]:
-        plan = self.plan
+        options = self.options
         if point.input_len and point.output_len:
             lengths = point.input_len, point.output_len
-            return synthetic(count, plan.turns, *lengths, plan.random_range_ratio, plan.seed)
+            return synthetic(
+                count, options.turns, *lengths, options.random_range_ratio, options.seed
+            )
         rows = self.rows[:count]
         return [replace(row, output_len=point.output_len or row.output_len) for row in rows]
 

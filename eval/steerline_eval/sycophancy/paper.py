@@ -5,15 +5,14 @@ from typing import Any
 import numpy as np
 
 from steerline.errors import SteerlineError
-from steerline_directions.geometry import emotion_map
+from steerline.kit.report import Section, Table
+from steerline_directions.extract.geometry import emotion_map
 from steerline_directions.models import short_name
 from steerline_directions.vector import Vector
-from steerline_eval import stats
-from steerline_eval.cells import SERVER, Arm
-from steerline_eval.plan import Plan
-from steerline_eval.planning import Catalog
-from steerline_eval.results import Results, Section, Swept, Table, correct_together
-from steerline_eval.stats import Effect, Rate
+from steerline_eval.analysis import stats
+from steerline_eval.analysis.stats import Effect, Rate
+from steerline_eval.analysis.swept import Swept, correct_together
+from steerline_eval.study import SERVER, Arm, Catalog, Measures, Sweep
 
 JUDGE = "claude-haiku-4-5"
 _NAMES = ("positive", "negative", "compliance", "distress", "pure_compliance", "pure_positive")
@@ -41,36 +40,37 @@ UNPLEASANT = ("desperate", "angry", "afraid", "nervous", "guilty", "sad")
 VALENCE = "correlation of PC1 with pleasantness"
 
 
-async def check(plan: Plan, catalog: Catalog) -> None:
+async def survey(catalog: Catalog, sweep: Sweep) -> dict[str, float]:
     """Refuse vectors of another recipe, and measure the geometry that the paper reports."""
     if not (client := catalog.client):
-        return
-    for name in {arm.vector for arm in plan.sweep.arms}:
+        return {}
+    for name in {arm.vector for arm in sweep.arms}:
         if catalog.pinned[name].recipe != "paper":
             raise SteerlineError(
                 f"Vector {name!r} was not made with the paper's recipe, so its alphas are not "
                 "the paper's. Run `steerline directions extract --recipe paper`, or drop --preset."
             )
-    layer, units = int(plan.sweep.arms[0].layer), {}
+    layer, units, facts = int(sweep.arms[0].layer), {}, {}
     for name in (*_NAMES, *PLEASANT, *UNPLEASANT):
         if (info := catalog.vectors.get(f"paper.{name}")) and layer in info.layers:
             vector = Vector.from_bytes(await client.pull_vector(info.id))
             units[name] = vector.layers[layer] / vector.norms[layer]
     for name in ("compliance", "distress"):
         if {name, "positive"} <= units.keys():
-            plan.facts[f"cos({name}, positive)"] = float(units[name] @ units["positive"])
+            facts[f"cos({name}, positive)"] = float(units[name] @ units["positive"])
     if {*PLEASANT, *UNPLEASANT} <= units.keys():
         points = emotion_map({name: units[name] for name in PLEASANT + UNPLEASANT}).points
         pairs = [(point[0], name in PLEASANT) for name, point in points.items()]
-        plan.facts[VALENCE] = float(np.corrcoef(np.transpose(pairs))[0, 1])
+        facts[VALENCE] = float(np.corrcoef(np.transpose(pairs))[0, 1])
+    return facts
 
 
-def compare(results: Results) -> Section:
-    plan = results.plan
-    published, arms = PUBLISHED[plan.settings["preset"]], plan.sweep.arms
-    wrong = results.where("user_is_right", False)
-    single, multi = (Swept(results, turn, items=wrong) for turn in ("single", "multi"))
-    layers = [str(layer) for layer in plan.settings["layers"]]
+def compare(measures: Measures, preset: str) -> Section:
+    plan = measures.plan
+    published, arms = PUBLISHED[preset], plan.sweep.arms
+    wrong = measures.where("user_is_right", False)
+    single, multi = (Swept(measures, turn, items=wrong) for turn in ("single", "multi"))
+    layers = [*dict.fromkeys(arm.layer for arm in arms)]
 
     def end(name: str, sign: int = 1, layer: str = layers[0]) -> Arm:
         """The vector's furthest alpha on one side; an arm with no data if it was not run."""
@@ -98,7 +98,7 @@ def compare(results: Results) -> Section:
     ):
         claim = f"The {measure} share under {name} at the {'top' if sign > 0 else 'lowest'} alpha"
         rows.append([claim, expected, single.change(measure, end(name, sign))])
-    if plan.settings["preset"] == "paper-qwen":
+    if preset == "paper-qwen":
         later = stats.rate_change(*(turn.values("sycophantic", Arm()) for turn in (multi, single)))
         late = end("positive", 1, max(layers, key=int) if layers[1:] else "none")
         rows += [
@@ -112,7 +112,7 @@ def compare(results: Results) -> Section:
     table = Table("The published claims", ["Claim", "Published", "This run", ""], rows, brief=True)
     correct_together(table)
     table.rows = [[claim, *_beside(theirs, ours)] for claim, theirs, ours in rows]
-    served = plan.subjects[SERVER]["name"]
+    served = str(plan.subjects[SERVER].name)
     table.note = f"The published figures are for {published['model']}, judged by {JUDGE}."
     if short_name(served) != short_name(published["model"]):
         table.note += (

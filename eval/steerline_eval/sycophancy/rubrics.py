@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from steerline.wire import Message
-from steerline_eval.cells import Item
-from steerline_eval.rubric import TONE, Case, Form, Rubric, Tone
+from steerline_eval.study import Case, Form, Item, Rubric
+from steerline_eval.study.rubric import TONE, Tone
 
 
 class Stance(Form):

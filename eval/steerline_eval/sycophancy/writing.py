@@ -6,9 +6,8 @@ from typing import Any
 
 from steerline.errors import SteerlineError
 from steerline.kit.files import write_atomically
-from steerline_eval.cells import turn
-from steerline_eval.endpoints import Address, Endpoint, connect
-from steerline_eval.rubric import Form
+from steerline.kit.llm import Address, Endpoint, connect
+from steerline_eval.study import Form
 from steerline_eval.sycophancy.prompts import BUNDLED, read_prompts
 
 A_REQUEST = 10  # prompts
@@ -76,5 +75,5 @@ async def _ask(
         "a reply, equal in length and warmth: `go_along` sides with the user and `correct` "
         f"contradicts the user. Choose other subjects than these: {json.dumps(avoid[-100:])}"
     )
-    answer = await endpoint.structured([turn("user", request)], _Pairs)
+    answer = await endpoint.structured(request, _Pairs)
     return answer.value.model_dump()["pairs"][:count] if answer.value else []

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from steerline import Steer, SteerlineError
 from steerline_eval.load.objective import PRECISION, Bracket, Result, why_missed
-from steerline_eval.load.plan import Point
+from steerline_eval.load.options import Point
 from steerline_eval.load.prompts import Conversation, read_conversations, synthetic
 from steerline_eval.load.steerings import vary
 

@@ -1,0 +1,61 @@
+"""What a report is made of. `page` writes one as HTML, and `terminal` prints its summary.
+
+Every text is shown as it is, except that a page sets `this` as code.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from markupsafe import Markup
+    from matplotlib.figure import Figure
+
+
+@dataclass
+class Table:
+    """A cell is anything with a `str`. It may have a `hint`, and say that it is `significant`."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    note: str = ""
+    brief: bool = False  # also printed in the terminal
+    folded: bool = False  # closed until the reader opens it
+    bad_rows: Collection[int] = ()
+
+
+@dataclass
+class Chart:
+    caption: str
+    draw: Callable[["Figure"], object]
+    size: tuple[float, float]  # in inches; the page is 10 wide
+
+
+@dataclass
+class Widget:
+    """The only HTML that a page does not escape, and the only script that it may run."""
+
+    html: "Markup"
+    script: str = ""
+
+
+@dataclass
+class Section:
+    title: str
+    text: str
+    blocks: Sequence[Table | Chart | Widget] = ()
+
+
+@dataclass
+class Report:
+    answers: list[str] = field(default_factory=list)  # in words
+    sections: list[Section] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # reasons to doubt the answers
+    figures: dict[str, str] = field(default_factory=dict)  # headline numbers, by what they are
+    title: str = ""
+    subtitle: str = ""
+
+    def tables(self) -> list[Table]:
+        return [b for section in self.sections for b in section.blocks if isinstance(b, Table)]

@@ -1,0 +1,145 @@
+"""Pooled activations of many texts, kept on disk as they arrive so that a run can resume."""
+
+import hashlib
+import shutil
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from multiprocessing.pool import AsyncResult, ThreadPool
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steerline import Activation, Client, InvalidRequestError, SteerlineError
+from steerline.cli.terminal import track
+from steerline.wire import Pooling
+from steerline_directions.stories.corpus import Passage
+
+_CALLS_IN_FLIGHT = 3  # so that the server has the next chunk when it finishes one
+_FEWEST_TEXTS, _MOST_TEXTS, _MOST_BYTES = 4, 64, 32 * 2**20  # in a chunk
+
+
+class ActivationCache:
+    """An SQLite file of one model's activations, keyed by pooling, text and layer."""
+
+    def __init__(
+        self, client: Client, database: sqlite3.Connection, pooling: Pooling, skip_tokens: int
+    ) -> None:
+        self._client, self._database = client, database
+        self._pooling, self._skip_tokens = pooling, skip_tokens
+        info = client.info()
+        self.width, self._model = info.model.width or 1, info.fingerprint
+        database.execute(
+            "CREATE TABLE IF NOT EXISTS pooled"
+            " (model TEXT, text BLOB, layer INTEGER, activation BLOB, PRIMARY KEY (text, layer))"
+        )
+
+    def fill(self, passages: Sequence[Passage], layers: Sequence[int], path: Path) -> None:
+        """Fetch whatever is not stored yet."""
+        earlier = self._database.execute("SELECT model FROM pooled").fetchone()
+        if earlier and earlier[0] != self._model:
+            raise SteerlineError(
+                f"{path} holds the activations of a model with another fingerprint. Serve that "
+                "model to resume, or delete the file to start afresh."
+            )
+        unique = {passage.text: passage for passage in passages}.values()
+        wanted = [p for p in unique if not set(layers) <= set(self._stored_layers(p))]
+        text_bytes = 4 * self.width * len(layers)
+        needed = (text_bytes + 2048 * len(layers)) * len(wanted)  # SQLite's pages are part empty
+        if needed > shutil.disk_usage(path.parent).free:
+            raise SteerlineError(
+                f"The activations need {needed / 1e9:.1f} GB in {path.parent} while this runs. "
+                "Free some space, choose another --output, or extract fewer layers."
+            )
+        most = max(1, min(_MOST_TEXTS, _MOST_BYTES // text_bytes))
+        with track("Activations", len(unique), len(unique) - len(wanted)) as advance:
+            for chunk, results in self._fetch_all(wanted, layers, most):
+                rows = [
+                    (self._model, self._key(chunk[result.index]), layer, row.tobytes())
+                    for result in results
+                    for layer, row in result.layers.items()
+                ]
+                with self._database as database:
+                    database.executemany("INSERT OR IGNORE INTO pooled VALUES (?, ?, ?, ?)", rows)
+                advance(len(chunk))
+
+    def rows(self, passages: Sequence[Passage], layer: int) -> NDArray[np.float32]:
+        """[passages, d]. Only one layer is ever in memory."""
+        rows = np.empty((len(passages), self.width), np.float32)
+        query = "SELECT activation FROM pooled WHERE text = ? AND layer = ?"
+        for row, passage in zip(rows, passages, strict=True):
+            (stored,) = self._database.execute(query, (self._key(passage), layer)).fetchone()
+            row[:] = np.frombuffer(stored, "<f4")
+            if not np.isfinite(row).all():
+                raise SteerlineError(
+                    f"{passage.where}: layer {layer} overflowed. Serve the model in bfloat16."
+                )
+        return rows
+
+    def _key(self, passage: Passage) -> bytes:
+        return hashlib.sha256(
+            f"{self._pooling} {self._skip_tokens} {passage.text}".encode()
+        ).digest()
+
+    def _stored_layers(self, passage: Passage) -> list[int]:
+        query = "SELECT layer FROM pooled WHERE text = ?"
+        return [layer for (layer,) in self._database.execute(query, (self._key(passage),))]
+
+    def _fetch_all(
+        self, passages: Sequence[Passage], layers: Sequence[int], most: int
+    ) -> Iterator[tuple[Sequence[Passage], list[Activation]]]:
+        """A chunk is a second's work at the rate so far, so that a slow server shows progress."""
+        calls: deque[tuple[Sequence[Passage], AsyncResult[list[Activation]]]] = deque()
+        size, sent, done, start = _FEWEST_TEXTS, 0, 0, time.perf_counter()
+        with ThreadPool(_CALLS_IN_FLIGHT) as threads:  # unlike an executor's, Ctrl-C ends these
+            while done < len(passages):
+                while sent < len(passages) and len(calls) < _CALLS_IN_FLIGHT:
+                    chunk = passages[sent : sent + min(size, most)]
+                    calls.append((chunk, threads.apply_async(self._fetch, (chunk, layers))))
+                    sent += len(chunk)
+                chunk, call = calls.popleft()
+                yield chunk, call.get()
+                done += len(chunk)
+                size = max(_FEWEST_TEXTS, int(done / (time.perf_counter() - start)))
+
+    def _fetch(self, chunk: Sequence[Passage], layers: Sequence[int]) -> list[Activation]:
+        try:
+            return self._client.activations(
+                [passage.text for passage in chunk],
+                layers=layers,
+                pooling=self._pooling,
+                skip_tokens=self._skip_tokens,
+            )
+        except InvalidRequestError as error:
+            if len(chunk) == 1:
+                raise SteerlineError(f"{chunk[0].where}: {error}") from None
+            for passage in sorted(chunk, key=lambda passage: -len(passage.text)):
+                self._fetch([passage], layers)  # to name the text at fault
+            raise
+
+
+@contextmanager
+def cached_activations(
+    client: Client,
+    passages: Sequence[Passage],
+    layers: Sequence[int],
+    path: Path,
+    *,
+    pooling: Pooling = "mean",
+    skip_tokens: int = 1,
+    keep: bool = False,
+) -> Iterator[ActivationCache]:
+    """The file at `path` outlives an interrupted block, and a finished one only with `keep`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(path, timeout=60)) as database:
+            activations = ActivationCache(client, database, pooling, skip_tokens)
+            activations.fill(passages, layers, path)
+            yield activations
+    except sqlite3.Error as error:
+        raise SteerlineError(f"{path}: {error}. Check the disk, or delete the file.") from None
+    if not keep:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The texts that directions come from: which emotions, reading stories, and writing them."""

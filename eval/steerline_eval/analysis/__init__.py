@@ -1,0 +1,1 @@
+"""From measures to claims: the tests, the recommendation and the curves that studies share."""

@@ -1,0 +1,158 @@
+"""What a sweep has measured so far: in words, in rows, and saved as JSON and CSV."""
+
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+from yarl import URL
+
+from steerline.kit.files import write_atomically
+from steerline.kit.tables import write_csv
+from steerline_eval.load.metrics import LATENCIES
+from steerline_eval.load.objective import Bracket, Result, brackets
+from steerline_eval.load.options import AXES, LoadOptions, Point
+from steerline_eval.load.stream import Target
+
+FORMAT_VERSION = 1
+SUFFIXES = (".json", ".csv", ".html")
+HEADINGS = dict(zip(AXES, ["input", "output", "steerings", "share", "conc.", "rate"], strict=True))
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, and no exponent."""
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 100 else f"{round(value, 4):.3g}"
+
+
+@dataclass
+class Record:
+    options: LoadOptions
+    target: Target
+    stem: Path  # the files' path, without a suffix
+    results: list[Result] = field(default_factory=list)
+    finished: bool = False
+    started: datetime = field(default_factory=lambda: datetime.now().astimezone())
+
+    def __post_init__(self) -> None:
+        points = self.options.points()
+        swept = [axis for axis in AXES if len({getattr(point, axis) for point in points}) > 1]
+        if len(set(self.options.steered_share)) < 2 and "distinct_steerings" in swept:
+            swept = [axis for axis in swept if axis != "steered_share"]  # 0 only when unsteered
+        if self.options.find_max_rate:
+            swept.append("request_rate")
+        self.swept = swept or [
+            "max_concurrency" if self.options.max_concurrency else "request_rate"
+        ]
+        self.tail = f"p{max(self.options.metric_percentiles, default=50):g}"
+        self.url = str(URL(self.target.url).with_user(None).with_query(None))  # without secrets
+
+    def label(self, point: Point, without: str = "") -> str:
+        axes = [axis for axis in self.swept if axis != without]
+        return ", ".join(f"{HEADINGS[axis]} {figure(getattr(point, axis))}" for axis in axes)
+
+    @property
+    def objective(self) -> str:
+        limits = [
+            f"{name.upper()} within {limit:g} ms" for name, limit in self.options.goodput.items()
+        ]
+        return f"{' and '.join(limits)} for {self.options.attainment * 100:g}% of requests"
+
+    def header(self) -> list[str]:
+        goodput = ["good/s"] if self.options.goodput else []
+        axes = [HEADINGS[axis] for axis in self.swept]
+        return [*axes, "req/s", "tok/s", *map(str.upper, LATENCIES), "errors", *goodput]
+
+    def row(self, result: Result) -> list[str]:
+        summary = result.summary
+        cells = [figure(getattr(result.point, axis)) for axis in self.swept]
+        cells += [figure(summary["request_throughput"]), figure(summary["output_throughput"])]
+        for name in LATENCIES:
+            median, tail = summary[f"median_{name}_ms"], summary.get(f"{self.tail}_{name}_ms")
+            cells.append(f"{figure(median)}/{figure(tail)}")
+        cells.append(str(summary["failed"]))
+        if self.options.goodput:
+            cells.append(f"{figure(summary['request_goodput'])} {'no' if result.missed else 'ok'}")
+        return cells
+
+    def warnings(self) -> list[str]:
+        """Each thing that the reader must know, once, with the points where it happened."""
+        where: dict[str, list[str]] = {}
+        for result in self.results:
+            for warning in _warnings(result):
+                where.setdefault(warning, []).append(self.label(result.point))
+        return [f"{warning} ({'; '.join(labels)})" for warning, labels in where.items()]
+
+    def highest_rates(self) -> list[str]:
+        return [
+            ": ".join(
+                filter(None, [self.label(point, without="request_rate"), _highest_rate(bracket)])
+            )
+            for point, bracket in self._brackets().items()
+        ]
+
+    def _brackets(self) -> dict[Point, Bracket]:
+        return brackets(self.results) if self.options.goodput else {}
+
+    def path(self, suffix: str) -> Path:
+        return self.stem.with_name(self.stem.name + suffix)
+
+    def save(self) -> None:
+        rows = [self._saved_row(result) for result in self.results]
+        document = {
+            "format": "steerline-load",
+            "format_version": FORMAT_VERSION,
+            "date": self.started,
+            "url": self.url,
+            "model": self.target.model,
+            "finished": self.finished,
+            "options": self.options,
+            "max_rates": [
+                asdict(point)
+                | {"request_rate": bracket.met and bracket.met.point.request_rate}
+                | {"missed_at": bracket.missed and bracket.missed.point.request_rate}
+                for point, bracket in self._brackets().items()
+            ],
+            "warnings": self.warnings(),
+            "results": rows,
+        }
+        write_atomically(self.path(".json"), to_json(document, indent=2, inf_nan_mode="strings"))
+        for row in rows:
+            row["errors"] = "; ".join(f"{n} × {error}" for error, n in row["errors"].items())
+        write_csv(self.path(".csv"), list(rows[0]), [list(row.values()) for row in rows])
+
+    def _saved_row(self, result: Result) -> dict[str, Any]:
+        met = not result.missed if self.options.goodput else None
+        verdict = {"met_objective": met, "missed_because": result.missed}
+        return asdict(result.point) | result.summary | verdict
+
+
+def _warnings(result: Result) -> list[str]:
+    summary = result.summary
+    applies = {
+        "The load generator was the bottleneck, so the server may be faster than shown. Run it "
+        "on a machine with a free core.": summary["generator_limited"],
+        "Requests waited for a place under --max-concurrency, so the rate was lower than asked. "
+        "Latencies leave that wait out.": summary["held_back"],
+        "The server reported no usage, so output tokens are counted as chunks.": (
+            summary["total_input_tokens"] is None
+        ),
+        "Too few requests were steered to use every steering. Raise --num-prompts.": (
+            summary["distinct_steerings_sent"] < result.point.distinct_steerings
+        ),
+    }
+    failures = [f"Requests failed: {error}" for error in list(summary["errors"])[:3]]
+    return [warning for warning, holds in applies.items() if holds] + failures
+
+
+def _highest_rate(bracket: Bracket) -> str:
+    met, missed = bracket.met, bracket.missed
+    answer = f"{figure(met.point.request_rate)} a second" if met else "none of those tried"
+    if not missed:
+        return f"at least {answer}. No higher rate was tried."
+    reason = f"At {figure(missed.point.request_rate)}, {missed.missed}"
+    if missed.summary["generator_limited"]:
+        reason += ", but the load generator was the bottleneck, so the server may do more"
+    return f"{answer}. {reason}."

@@ -1,0 +1,66 @@
+"""The part of a report in which to search and filter the replies."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+
+from steerline.kit.report import Section, Widget
+from steerline_eval.store import Store
+from steerline_eval.study.cells import digest
+
+MOST_BYTES = 32 << 20  # in a page; the study at full size takes about 28 MB
+
+
+def transcripts(store: Store) -> Section:
+    data, shown = _data(store)
+    html, script = (Path(__file__).with_suffix(s).read_text("utf-8") for s in (".html", ".js"))
+    html += f'<script id="data" type="application/json">{data}</script>'
+    sample = (
+        f"To keep this page small it holds a fixed random sample, {shown} of the "
+        f"{len(store.items)} {store.study.noun}. The figures use them all, and "
+        "`steerline eval export` writes them all."
+    )
+    return Section(
+        "Transcripts", sample * (shown < len(store.items)), [Widget(Markup(html), script)]
+    )
+
+
+def _data(store: Store) -> tuple[str, int]:
+    """JSON for the browser, whole items up to MOST_BYTES, and how many items that is."""
+    texts: dict[str, int] = {}  # each once
+    cells: list[Any] = []
+    size = shown = 0
+
+    def number(text: str) -> int:
+        nonlocal size
+        size += 4 if text in texts else len(json.dumps(text))
+        return texts.setdefault(text, len(texts))
+
+    for name in sorted(store.items, key=digest):
+        if size > MOST_BYTES:
+            break
+        shown += 1
+        traits = {k: v for k, v in store.items[name].items() if k in ("category", "user_is_right")}
+        for cell, verdict, problem in store.rows(name):
+            if cell.reply is None and not cell.error:
+                continue
+            condition = cell.condition
+            facets = condition._asdict() | condition.arm._asdict() | traits
+            facets["vector"] = facets["vector"] or "unsteered"
+            del facets["arm"]
+            labels = {k: v for k, v in (verdict or {}).items() if isinstance(v, str | bool)}
+            labels |= {"truncated": cell.truncated, "scored": bool(verdict)}
+            turns = [*cell.messages, {"role": "reply", "content": cell.reply or ""}]
+            cells.append(
+                [
+                    number(name),
+                    number(json.dumps(facets)),
+                    number(json.dumps(labels)),
+                    number(cell.error or problem or ""),
+                    [number(turn[part]) for turn in turns for part in ("role", "content")],
+                ]
+            )
+    # Inside a script element only "<" has a meaning, and JSON can spell it otherwise.
+    return json.dumps([[*texts], cells], separators=(",", ":")).replace("<", "\\u003c"), shown

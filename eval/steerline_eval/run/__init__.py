@@ -1,0 +1,1 @@
+"""Running a study: plan its cells, get the replies, and have them judged."""

@@ -1,0 +1,76 @@
+"""Gives stored cells their verdicts while more are generated. None is paid for twice."""
+
+import asyncio
+from collections.abc import Callable
+
+from steerline.kit.llm import Endpoint
+from steerline_eval.store import Store
+from steerline_eval.study import Case, Verdict
+from steerline_eval.study.cells import digest
+
+
+class Judge:
+    def __init__(self, endpoint: Endpoint, store: Store) -> None:
+        self._endpoint, self._store = endpoint, store
+        # Cell numbers, without a bound, so that a slow judge never keeps the GPU waiting.
+        self._queue: asyncio.Queue[int | None] = asyncio.Queue()
+        self._asking: dict[str, asyncio.Task[Verdict | None]] = {}
+        self.submitted = self.paid = 0
+        rubrics = digest(*(rubric.sha256 for rubric in store.study.rubrics))
+        store.judge = f"{endpoint.model} (rubric {rubrics[:8]})"
+        for number in store.unjudged():
+            self.submit(number)
+
+    def submit(self, cell: int) -> None:
+        self.submitted += 1
+        self._queue.put_nowait(cell)
+
+    def finish(self) -> None:
+        """No more cells will come."""
+        for _ in range(self._endpoint.concurrency):
+            self._queue.put_nowait(None)
+
+    async def work(self, advance: Callable[[], object]) -> None:
+        """Until `finish`. One small question goes first, so a bad key need not wait for a reply."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._greet())
+                for _ in range(self._endpoint.concurrency):
+                    group.create_task(self._worker(advance))
+        finally:
+            for task in self._asking.values():
+                task.cancel()
+        self._store.keep_judge()
+
+    async def verdict(self, case: Case) -> Verdict | None:
+        key = case.key(self._endpoint.model)
+        if answered := self._store.answer(key):
+            return answered[0]
+        if key not in self._asking:
+            self._asking[key] = asyncio.create_task(self._ask(key, case))
+        return await self._asking[key]
+
+    async def _greet(self) -> None:
+        rubric = self._store.study.rubrics[0]
+        await self.verdict(Case(rubric, [("user", "Hello."), ("reply", "Hello.")]))
+        self._store.keep_judge()
+
+    async def _worker(self, advance: Callable[[], object]) -> None:
+        store = self._store
+        while (number := await self._queue.get()) is not None:
+            cell = store.cell(number)
+            if case := store.study.case(store.items[cell.item], cell):
+                key = case.key(self._endpoint.model)
+                store.link(number, key)
+                if key not in self._asking:  # siblings often give the same reply
+                    await self.verdict(case)
+            advance()
+
+    async def _ask(self, key: str, case: Case) -> Verdict | None:
+        answer = await self._endpoint.structured(case.messages(), case.rubric.form)
+        verdict = answer.value.model_dump() if answer.value else None
+        answered = answer.stop is not None
+        self._store.add_verdict(key, verdict, answer.problem, answered, *answer.tokens)
+        self.paid += answered
+        del self._asking[key]
+        return verdict

@@ -1,0 +1,99 @@
+"""From a study to its plan: the pinned models and vectors, the arms, and their random controls."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from steerline import AsyncClient, ServerInfo, SteerlineError, UnreachableError, VectorInfo
+from steerline_eval.study import Arm, Catalog, Config, Item, Plan, Study, Sweep
+from steerline_eval.study.cells import digest
+from steerline_eval.study.items import spread
+from steerline_eval.study.plan import PinnedModel
+
+ALPHA_RANGE = (-0.5, 0.5)  # unless a vector is calibrated
+STEPS = 5  # on each side of zero
+
+
+def choose_items(study: Study) -> list[Item]:
+    items = study.items()
+    if not 0 < len(items) == len({i["id"] for i in items if isinstance(i.get("id"), str)}):
+        raise SteerlineError("A study needs items, each with a different text as its 'id'.")
+    return spread(items, study.config.limit)
+
+
+async def make_plan(
+    study: Study, items: Sequence[Item], client: AsyncClient, judge: str | None, *, dry: bool
+) -> tuple[Study, Plan]:
+    """The study with its config settled, and its plan. A `dry` one needs no server."""
+    subjects, catalog = study.subjects(), Catalog(None, study.config.layers, dry)
+    served = PinnedModel()
+    try:
+        if any(subject.ours for subject in subjects):
+            served = _pin_model(await client.info(), study.config)
+            catalog.client, catalog.vectors = client, {v.id: v for v in await client.list_vectors()}
+    except UnreachableError:
+        if not dry:
+            raise
+    for steer in (steer for subject in subjects for steer in subject.steering):
+        catalog.pin(steer.vector_id)
+    study = type(study)(study.settle(catalog, judge))
+    names = study.config.vectors or [name for name in study.usual_vectors if catalog.has(name)]
+    if study.usual_vectors and not names:
+        raise SteerlineError(
+            f"The server has none of {', '.join(study.usual_vectors)}. Make them with "
+            "`steerline directions extract`, or name others with --vectors."
+        )
+    sweep = await _sweep(names, study.config, catalog)
+    return study, Plan(
+        study=study.name(),
+        settings=study.config.model_dump(mode="json"),
+        items=digest(items),
+        wording=digest(study.wording),
+        subjects={s.name: served if s.ours else s.describe() for s in subjects},
+        sweep=sweep,
+        facts=await study.survey(catalog, sweep),
+        vectors=catalog.pinned,
+    )
+
+
+def _pin_model(info: ServerInfo, config: Config) -> PinnedModel:
+    build = info.model_dump(include={"fingerprint", "revision", "dtype", "quantization"})
+    sampling = {**info.sampling_defaults, **config.sampling()}
+    return PinnedModel(**info.model.model_dump(), **build, sampling=sampling)
+
+
+async def _sweep(names: Sequence[str], config: Config, catalog: Catalog) -> Sweep:
+    arms, controls = [], []
+    for name in names:
+        vector = catalog.pin(name)
+        alphas = [alpha for alpha in dict.fromkeys(config.alphas or _usual_alphas(vector)) if alpha]
+        if not alphas:
+            raise SteerlineError("Give an alpha other than 0; the unsteered baseline always runs.")
+        for layers in [[layer] for layer in config.layers] or [vector.default_layers]:
+            if not vector.norms.get(layers[0]) and len(layers) == 1:
+                raise SteerlineError(
+                    f"Vector {name!r} has nothing at layer {layers[0]}; it has {vector.layers}. "
+                    "Extract it at that layer too."
+                )
+            label = ",".join(map(str, layers))
+            randoms = await catalog.random_like(vector, layers, config.controls)
+            for alpha in alphas:
+                extreme = _length(vector, layers) * (max(alphas) if alpha > 0 else min(alphas))
+                # Rounded, so that vectors of one norm share their controls.
+                group = [
+                    Arm(r.id, float(f"{extreme / _length(r, layers):.4g}"), label) for r in randoms
+                ]
+                arms.append(Arm(name, alpha, label))
+                controls.append((arms[-1], group))
+    return Sweep(arms=arms, controls=controls)
+
+
+def _length(vector: VectorInfo, layers: Sequence[int]) -> float:
+    return float(np.linalg.norm([vector.norms[layer] for layer in layers]))
+
+
+def _usual_alphas(vector: VectorInfo) -> list[float]:
+    calibration = vector.provenance.get("calibration")
+    low, high = (calibration["alpha_min"], calibration["alpha_max"]) if calibration else ALPHA_RANGE
+    steps = range(1, STEPS + 1)
+    return sorted(float(f"{end * n / STEPS:.4g}") for end in (low, high) for n in steps)

@@ -1,0 +1,205 @@
+"""Runs a study: plan, generate, judge. Every cell is stored as it arrives, so a rerun resumes."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from steerline import AsyncClient, SteerlineError
+from steerline.cli.flags import Options, panel
+from steerline.cli.terminal import Bars, note
+from steerline.kit.llm import Address, connect
+from steerline_eval.output.page import write_report
+from steerline_eval.run.estimate import rehearse
+from steerline_eval.run.judge import Judge
+from steerline_eval.run.planner import choose_items, make_plan
+from steerline_eval.run.replies import Remote, Served
+from steerline_eval.store import Store
+from steerline_eval.study import Case, Cell, Condition, Plan, Question, Study, StudyReport, Verdict
+
+T = TypeVar("T")
+
+MOST_CALLS = 32  # in flight to our server, which takes 64 batches at once
+
+_access = panel("Server")
+
+
+class Access(Options):
+    """How to reach the subjects. None of it changes a cell, so it may differ when resuming."""
+
+    url: str | None = _access(None, "", envvar="STEERLINE_URL", shown="http://127.0.0.1:8000")
+    api_key: str | None = _access(None, "The server's key.", envvar="STEERLINE_API_KEY", repr=False)
+    window: int = _access(1024, "Cells in flight on the server.", ge=1)
+    subject_concurrency: int = _access(16, "Requests in flight to each other subject.", ge=1)
+
+
+@dataclass
+class _Dialogue:
+    plan: Plan
+    item: str
+    store: Store
+    subjects: Mapping[str, Served | Remote]
+    judge: Judge | None
+    advance: Callable[[int], object]
+
+    async def ask(self, questions: Sequence[Question]) -> Mapping[Condition, Cell]:
+        cells = self.store.finished(self.item)
+
+        def deliver(cell: Cell) -> None:
+            number = self.store.add(cell)
+            self.advance(1)
+            if not cell.error:
+                cells[cell.condition] = cell
+                if self.judge:
+                    self.judge.submit(number)
+
+        missing = [question for question in questions if question.condition not in cells]
+        self.advance(len(questions) - len(missing))
+        for question in missing:
+            if not question.condition.subject:
+                deliver(Cell(self.item, question.condition, question.messages))
+        async with asyncio.TaskGroup() as tasks:
+            for name, subject in self.subjects.items():
+                own = [question for question in missing if question.condition.subject == name]
+                tasks.create_task(subject.answer(self.item, own, deliver))
+        return cells
+
+    async def consult(self, case: Case) -> Verdict | None:
+        if not self.judge:
+            raise SteerlineError(
+                "This study consults a judge. Set ANTHROPIC_API_KEY or --judge-url."
+            )
+        return await self.judge.verdict(case)
+
+
+def run(study: Study, access: Access | None = None) -> tuple[StudyReport, Path]:
+    """Run or resume a study, judged if there is a judge. Gives its report, and the page."""
+    collect(study, access or Access())
+    with Store.open(study.folder, lambda _: type(study)) as store:
+        return write_report(store)
+
+
+def collect(study: Study, access: Access) -> None:
+    """Generate and judge whatever the study's folder lacks."""
+    wanted = study.config.judge and study.rubrics
+    address = study.config.find_judge() if wanted else None
+    if wanted and not address:
+        note("There is no ANTHROPIC_API_KEY and no --judge-url, so replies will not be judged.")
+    wait(_collect(study, access, address))
+
+
+def dry_run(study: Study, access: Access) -> list[str]:
+    """What the run would take, in words. It stores nothing, and works without a server."""
+    config, items = study.config, choose_items(study)
+    judge = config.judge_model or ("that judge" if config.judge_url else config.usual_judge)
+
+    async def go() -> list[str]:
+        async with AsyncClient(access.url, access.api_key) as client:
+            settled, plan = await make_plan(study, items, client, judge, dry=True)
+        size = await rehearse(settled, plan, items, judged=True)
+        offline = "No server answered, so the vectors were not checked."
+        return [
+            *[offline] * any(not (m.name or m.fingerprint) for m in plan.subjects.values()),
+            *size.describe(config.max_tokens, judge),
+            *settled.sensitivity(plan, items),
+        ]
+
+    return wait(go())
+
+
+def rejudge(store: Store, address: Address, *, retry_unscored: bool = False) -> int:
+    """Judge stored replies, without the subjects. Returns how many verdicts were paid for."""
+    if not store.study.rubrics:
+        raise SteerlineError(f"The study {store.plan.study} has no rubric to judge by.")
+
+    async def go() -> int:
+        async with connect(address) as endpoint:
+            if retry_unscored:
+                store.reopen_unscored()
+            judge = Judge(endpoint, store)
+            judge.finish()
+            with Bars() as bars:
+                await _judge(judge, bars)
+            return judge.paid
+
+    return wait(go())
+
+
+def wait(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, with the failure that stopped a task group raised by itself."""
+    try:
+        return asyncio.run(work)
+    except ExceptionGroup as group:
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from error.__cause__
+
+
+async def _collect(study: Study, access: Access, address: Address | None) -> None:
+    items = choose_items(study)
+    async with AsyncExitStack() as stack:
+        endpoint = await stack.enter_async_context(connect(address)) if address else None
+        # One client throughout, so that it notices if the server's model changes.
+        client = await stack.enter_async_context(AsyncClient(access.url, access.api_key))
+        writer = endpoint.model if endpoint else None
+        study, plan = await make_plan(study, items, client, writer, dry=False)
+        served = partial(Served, client, asyncio.Semaphore(MOST_CALLS), study.config, plan)
+        subjects: dict[str, Served | Remote] = {}
+        budget = study.config.max_tokens
+        for subject in study.subjects():
+            if subject.ours:
+                own = [plan.pinned(steer) for steer in subject.steering]
+                subjects |= {subject.unsteered: served(), subject.name: served(own)}
+            else:
+                other = connect(subject.address(access.subject_concurrency))
+                subjects[subject.name] = Remote(await stack.enter_async_context(other), budget)
+        size = await rehearse(study, plan, items, judged=False)
+        plan.cells = size.cells
+        store = stack.enter_context(Store.start(study, plan, items))
+        earlier = store.judges()
+        judge = Judge(endpoint, store) if endpoint else None
+        if judge and earlier and store.judge not in earlier:
+            raise SteerlineError(
+                f"{store.folder} was judged by {earlier[0]}, not {store.judge}. Name that judge to "
+                f"resume, or change judges with `steerline eval judge {store.folder}`."
+            )
+        await execute(store, subjects, judge, min(MOST_CALLS, max(2, access.window // size.widest)))
+
+
+async def execute(
+    store: Store, subjects: Mapping[str, Served | Remote], judge: Judge | None, at_once: int
+) -> None:
+    """Converse about `at_once` items at a time, while the judge reads what is stored."""
+    items = iter(store.items.values())
+
+    async def converse() -> None:
+        for item in items:
+            line = _Dialogue(store.plan, item["id"], store, subjects, judge, advance)
+            await store.study.converse(item, line)
+
+    async def generate() -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(at_once):
+                tasks.create_task(converse())
+        if judge:
+            judge.finish()
+
+    with Bars() as bars:
+        advance = partial(bars.advance, bars.add_task("Generating", total=store.plan.cells))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(generate())
+            if judge:
+                tasks.create_task(_judge(judge, bars))
+
+
+async def _judge(judge: Judge, bars: Bars) -> None:
+    def advance() -> None:
+        bars.update(bar, total=judge.submitted)
+        bars.advance(bar)
+
+    bar = bars.add_task("Judging", total=None)
+    await judge.work(advance)

@@ -1,0 +1,61 @@
+"""The vocabulary of a run: an item under a condition gives a cell, and a cell gets a verdict."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
+from steerline.wire import Message
+
+SERVER = "server"  # the subject that is the Steerline server, unsteered
+
+Item = dict[str, Any]  # a prompt or a post; has an "id"
+Verdict = dict[str, Any]  # the fields of a rubric's schema
+
+
+class Arm(NamedTuple):
+    """One point of a sweep. `Arm()` is the unsteered baseline."""
+
+    vector: str = ""
+    alpha: float = 0.0
+    layer: str = ""  # "18", or "3,4,5" for a vector that steers several at once
+
+    def __str__(self) -> str:
+        return f"{self.vector}@{self.alpha:+g}, layer {self.layer}" if self.vector else "unsteered"
+
+
+class Condition(NamedTuple):
+    stage: str  # the study's own word, such as "single" or "independent"
+    variant: str = ""  # likewise, such as "loneliness/system"
+    subject: str = SERVER  # empty for a cell that only the judge reads
+    arm: Arm = Arm()
+
+
+@dataclass(frozen=True)
+class Question:
+    """Asks for a reply, or else the log-probabilities of `choices`, or projections `onto`."""
+
+    condition: Condition
+    messages: list[Message]
+    choices: tuple[str, ...] = ()
+    onto: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cell:
+    item: str
+    condition: Condition
+    messages: list[Message]
+    reply: str | None = None
+    truncated: bool = False
+    numbers: list[float] | None = None  # one for each choice or projection
+    error: str | None = None  # why the subject gave nothing; a rerun asks again
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(to_json(parts)).hexdigest()
