@@ -37,12 +37,12 @@ OPERATIONS = [
 
 @pytest.fixture(scope="module", params=[dict, production_env], ids=["cpu", "0.36"])
 def http(request, tmp_path_factory):
-    """A server of its own, with a context so short that no request runs for long."""
+    """A server of its own, where no request runs for long even in Triton's interpreter."""
+    flags = "--max-model-len", "64", "--override-generation-config", '{"max_new_tokens": 2}'
+    env = request.param() | {"VLLM_MAX_N_SEQUENCES": "4"}
     folder = tmp_path_factory.mktemp("schema")
     with (
-        serve(
-            tiny_checkpoint("qwen2"), folder, "--max-model-len", "64", env=request.param()
-        ) as server,
+        serve(tiny_checkpoint("qwen2"), folder, *flags, env=env) as server,
         httpx.Client(base_url=server.url, timeout=120) as http,
     ):
         yield http
