@@ -53,6 +53,7 @@ def biases(count):
         ({"vllm_xargs": {"kv_transfer_params": "odd"}}, "ignored"),
         ({"vllm_xargs": {HALF: [1, "two"]}}, "ignored"),
         ({"kv_transfer_params": {"odd": 1}}, "ignored"),
+        ({"structured_outputs": True}, "wrong type|structured_outputs"),
         ({"response_format": NOTHING}, "enum|satisfy|schema"),
         ({"structured_outputs": {"regex": "[^\\s\\S]"}}, "satisfy|regex"),
         ({"structured_outputs": {"choice": ["yes"]}, "allowed_token_ids": [9]}, "satisfy"),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import PrivateAttr
+from pydantic import PrivateAttr, model_validator
 from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.api_router import create_completion
@@ -43,6 +43,15 @@ class _Ordering:
     """Mixed into vLLM's request models, it adds our order to their sampling parameters."""
 
     _order: Order | None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _never_crash(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
+        """Some of vLLM's validators read a field before its type has been checked."""
+        try:
+            return validate(data)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"a field has the wrong type ({error})") from None
 
     def to_sampling_params(self, *args: Any, **kwargs: Any) -> Any:
         params = super().to_sampling_params(*args, **kwargs)  # type: ignore[misc]
