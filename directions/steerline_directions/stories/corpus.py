@@ -46,7 +46,7 @@ def read_stories(path: Path, neutral_path: Path | None = None) -> Corpus:
     """Sorted and without repeats, so that the order of a file's rows changes nothing."""
     passages = _labelled(path)
     if neutral_path:
-        for row in read_table(neutral_path, _TEXT, _LABEL):
+        for row in read_table(neutral_path, _TEXT, _LABEL, whole_files=True):
             if slug(row.text("emotion", NEUTRAL)) != NEUTRAL:
                 raise row.error("this story has an emotion, but --neutral takes neutral ones.")
             passages.append(_passage(row, NEUTRAL))
@@ -152,7 +152,7 @@ def _label_from_path(file: Path, root: Path) -> str:
 
 def _rows(path: Path) -> list[Row]:
     """In a folder a text file is one story, unless it is all there is of its label (happy.txt)."""
-    rows = read_table(path, _TEXT, _LABEL)
+    rows = read_table(path, _TEXT, _LABEL, whole_files=True)
     label = {file: _label_from_path(file, path) for file in {row.path for row in rows}}
     counts = Counter(label[row.path] for row in rows)
     split = []

@@ -5,11 +5,20 @@ Every text is shown as it is, except that a page sets `this` as code.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from markupsafe import Markup
     from matplotlib.figure import Figure
+
+
+class Estimate(Protocol):
+    """A number to draw, with its 95% interval."""
+
+    @property
+    def value(self) -> float: ...
+    @property
+    def interval(self) -> tuple[float, float]: ...
 
 
 @dataclass
@@ -49,13 +58,17 @@ class Section:
 
 @dataclass
 class Report:
-    answers: list[str] = field(default_factory=list)  # in words
+    """A page opens with `headline` and `picture`. The rest is the evidence."""
+
+    answers: list[str] = field(default_factory=list)  # a sentence or two each
     sections: list[Section] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # reasons to doubt the answers
     figures: dict[str, str] = field(default_factory=dict)  # headline numbers, by what they are
     title: str = ""
     subtitle: str = ""
+    headline: str = ""  # the answer in one line
+    picture: Chart | None = None  # the chart that shows it
 
     def tables(self) -> list[Table]:
         return [b for section in self.sections for b in section.blocks if isinstance(b, Table)]

@@ -1,16 +1,19 @@
 """Charts as inline SVG, in colours that follow the page's theme."""
 
 import io
+import math
 import re
 import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import matplotlib
 from cycler import cycler
 from markupsafe import Markup
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
-from steerline.kit.report import Chart
+from steerline.kit.report import Chart, Estimate
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and which suit both themes.
 PALETTE = ("#2b8cd0", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bd1", "#a6761d")
@@ -38,6 +41,39 @@ _STYLE: Any = {
 
 def colour(number: int) -> str:
     return PALETTE[number % len(PALETTE)]
+
+
+def bars(
+    caption: str,
+    estimates: Mapping[str, Estimate],
+    *,
+    marked: Collection[str] = (),
+    unit: str = "%",
+) -> Chart:
+    """A bar and its interval for each label, in grey unless `marked`. "%" takes shares of 1."""
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        for y, (label, estimate) in enumerate(estimates.items()):
+            value, (low, high) = estimate.value, estimate.interval
+            if not math.isnan(value):
+                ink, opacity = (PALETTE[0], 1) if label in marked else (MUTED, 0.45)
+                axes.barh(y, value, 0.62, color=ink, alpha=opacity)
+                axes.plot([low, high], [y, y], color=INK, linewidth=1)
+                text = f"{value:.0%}" if unit == "%" else f"{value:.3g}"
+                end = max(0, value, high)
+                axes.annotate(text, (end, y), (5, 0), textcoords="offset points", va="center")
+        axes.set_yticks(range(len(estimates)), [*estimates])
+        axes.set_ylim(len(estimates) - 0.4, -0.6)
+        axes.tick_params(axis="y", length=0)
+        axes.margins(x=0.08)
+        axes.grid(axis="x")
+        if unit == "%":
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            axes.set_xlabel(unit)
+
+    return Chart(caption, draw, (9, 0.8 + 0.32 * len(estimates)))
 
 
 def svg(chart: Chart) -> Markup:

@@ -20,6 +20,8 @@ def print_report(report: Report, page: Path | None = None) -> None:
         say(warning, "yellow")
     for line in [*report.caveats, *(f"\n{answer}" for answer in report.answers)]:
         say(line)
+    if report.headline:
+        say(f"\n{report.headline}", "bold")
     if page:
         say(f"\nReport: {page}")
 
