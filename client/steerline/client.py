@@ -43,8 +43,9 @@ class AsyncClient:
         With `same_model`, an answer from another model than the first is a `ModelChangedError`.
         """
         settings = Settings()
-        address = url or settings.url, api_key or settings.api_key
-        self._transport = Transport(*address, timeout, same_model)
+        url = url or settings.url
+        key = settings.key_for(url) if api_key is None else api_key
+        self._transport = Transport(url, key, timeout, same_model)
 
     async def __aenter__(self) -> Self:
         return self
@@ -168,6 +169,19 @@ class AsyncClient:
                     check_receipt(cell, asked)
                 yield result
         raise UnreachableError("The server stopped before the batch was finished.")
+
+    async def tokenize(
+        self,
+        messages: str | Sequence[Message],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """The prompt that the model's chat template makes of a conversation, as tokens."""
+        body = {
+            "messages": conversation(messages),
+            "chat_template_kwargs": chat_template_kwargs,
+            "return_token_strs": True,
+        }
+        return json.loads(await self._transport.call("POST", "/tokenize", body))["token_strs"]
 
     async def activations(
         self,

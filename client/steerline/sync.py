@@ -94,6 +94,7 @@ class Client:
     chat = _blocking(AsyncClient.chat)
     complete = _blocking(AsyncClient.complete)
     batch = _blocking(AsyncClient.batch)
+    tokenize = _blocking(AsyncClient.tokenize)
     activations = _blocking(AsyncClient.activations)
     chat_stream = _iterating(AsyncClient.chat_stream)
     batch_stream = _iterating(AsyncClient.batch_stream)

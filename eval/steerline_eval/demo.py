@@ -4,6 +4,7 @@ import shlex
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -31,12 +32,18 @@ console = Console()
 
 @with_flags
 def demo(
-    judge: JudgeOptions,
+    options: JudgeOptions,
+    judge: Annotated[
+        bool, typer.Option("--judge", help="Judge the study; Claude is paid.")
+    ] = False,
     serve: Annotated[bool, typer.Option("--serve", help="Leave the playground open.")] = False,
     output: Annotated[Path, typer.Option(help="For vectors and reports.")] = Path("steerline-demo"),
     port: Annotated[int, typer.Option(help="With --serve.")] = 8000,
 ) -> None:
     """Serve a small model, extract vectors, steer it, run a small study and write the reports."""
+    judged = judge or bool(options.judge_model or options.judge_url)
+    if judged:
+        options.need_judge()  # before the wait for the server
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the server stops too
     output.mkdir(parents=True, exist_ok=True)
     console.rule("Starting the server")
@@ -49,8 +56,8 @@ def demo(
         starting = local_server([MODEL, *flags], log, env=keyless, port=port if serve else None)
         with console.status("Loading the model"):
             server = stack.enter_context(starting)
-        client = stack.enter_context(Client(server.url))
-        reports = [extract_vectors(client, output / "directions")]
+        client = stack.enter_context(Client(server.url, api_key=""))
+        reports = [extract_vectors(client, output)]
         if serve:
             console.rule("The playground")
             print(f"Open {server.url} in a browser. Ctrl-C stops the server.", flush=True)
@@ -58,18 +65,33 @@ def demo(
                 sys.exit(server.process.wait())
             return
         show_replies(client)
-        reports.append(run_study(server.url, output / "sycophancy", judge))
+        reports.append(run_study(server.url, output / "sycophancy", options, judged=judged))
     suggest(reports)
 
 
-def extract_vectors(client: Client, folder: Path) -> Path:
-    """A second run keeps the first one's vectors, so that its study can be resumed."""
+def extract_vectors(client: Client, output: Path) -> Path:
+    """A second run on the same model keeps the vectors, so that its study can be resumed."""
     console.rule("Extracting emotion vectors from the bundled stories")
-    served = {vector.id for vector in client.list_vectors()}
-    if not (folder.exists() and {"positive", "random_5"} <= served):
-        extract(client, folder)
+    folder, stamp, info = output / "directions", output / "model.txt", client.info()
+    model = f"{info.served_name} {info.dtype} {info.fingerprint}, Steerline {info.version}\n"
+    whole = folder.exists() and {"positive", "random_5"} <= {v.id for v in client.list_vectors()}
+    if not (whole and stamp.exists() and stamp.read_text() == model):
+        set_aside(output)
+        extract(client, folder, replace=True)
+        stamp.write_text(model)
     print(", ".join(vector.id for vector in client.list_vectors()))
     return write_report(folder)
+
+
+def set_aside(output: Path) -> None:
+    """Results from other vectors cannot be resumed, and may have been paid for."""
+    earlier = next(path for n in count(1) if not (path := output / f"earlier-{n}").exists())
+    for name in ("directions", "sycophancy", "model.txt"):
+        if (output / name).exists():
+            earlier.mkdir(exist_ok=True)
+            (output / name).rename(earlier / name)
+    if earlier.exists():
+        print(f"The last demo's results do not fit this model, and are now in {earlier}.")
 
 
 def show_replies(client: Client) -> None:
@@ -83,7 +105,7 @@ def show_replies(client: Client) -> None:
         console.print(plain(question), side_by_side(replies))
 
 
-def run_study(url: str, folder: Path, judge: JudgeOptions) -> Path:
+def run_study(url: str, folder: Path, options: JudgeOptions, *, judged: bool) -> Path:
     console.rule("A small sycophancy sweep")
     config = SycophancyConfig(
         vectors=["positive", "pure_compliance"],
@@ -93,9 +115,10 @@ def run_study(url: str, folder: Path, judge: JudgeOptions) -> Path:
         limit=20,
         max_tokens=48,
         out=folder,
-        **dict(judge),
+        judge=judged,
+        **dict(options),
     )
-    report, page = run(Sycophancy(config), Access(url=url, window=WINDOW))
+    report, page = run(Sycophancy(config), Access(url=url, api_key="", window=WINDOW))
     print_report(report, page)
     return page
 
@@ -105,6 +128,7 @@ def suggest(reports: list[Path]) -> None:
     command = shlex.quote(str(Path(sys.executable).with_name("steerline")))
     for report in reports:
         print(f"Open {report}")
+    print(f"Have Claude judge it:  ANTHROPIC_API_KEY=... {command} demo --judge")
     print(f"Start the playground:  {command} demo --serve")
     print(f"Then, beside it:       {command} chat positive@0.25")
     print(f"Serve your own model:  {command} serve Qwen/Qwen2.5-32B-Instruct --max-model-len 8192")

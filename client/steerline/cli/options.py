@@ -10,7 +10,10 @@ Url = Annotated[
     str | None,
     typer.Option(envvar="STEERLINE_URL", show_default="http://127.0.0.1:8000", help="The server."),
 ]
-ApiKey = Annotated[str | None, typer.Option(envvar="STEERLINE_API_KEY", help="The server's key.")]
+# Not `envvar`: the client reads the variable, and sends it only to the address that it is for.
+ApiKey = Annotated[
+    str | None, typer.Option(show_default="STEERLINE_API_KEY", help="The server's key.")
+]
 
 
 def parse_layers(texts: Sequence[str] | None, every: Iterable[int] = ()) -> list[int]:

@@ -15,6 +15,7 @@ from steerline import SteerlineError
 from steerline.cli.flags import with_flags
 from steerline.cli.terminal import plain
 from steerline.kit.report.terminal import print_report
+from steerline.settings import Settings
 from steerline_eval.load.options import LoadOptions
 from steerline_eval.load.record import SUFFIXES, Record
 from steerline_eval.load.stream import Target
@@ -32,7 +33,8 @@ def load(
     options = _with_limits(options, limits) if limits else options
     workload = Workload(options)
     stem = _unused_stem(options.result_dir, options.result_filename)
-    key = {"authorization": f"Bearer {options.api_key}"} if options.api_key else {}
+    api_key = options.api_key or Settings().key_for(options.url)
+    key = {"authorization": f"Bearer {api_key}"} if api_key else {}
     target = Target(options.url, "", key | options.header, options.timeout, options.endpoint)
     try:
         target = replace(target, model=options.model or asyncio.run(first_model(target)))

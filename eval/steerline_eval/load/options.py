@@ -114,7 +114,7 @@ class LoadOptions(Options):
     endpoint: str | None = _server(None, "A path other than OpenAI's.", exclude=True)
     header: dict[str, str] = _server({}, "Repeatable.", metavar="KEY=VALUE", exclude=True)
     timeout: Seconds = _server(600.0, "Seconds of silence that fail a request.")
-    api_key: str | None = _server(None, "Its key.", envvar="STEERLINE_API_KEY", exclude=True)
+    api_key: str | None = _server(None, "Its key.", shown="STEERLINE_API_KEY", exclude=True)
 
     _several = field_validator(*AXES, "metric_percentiles", mode="before")(_split)
 
