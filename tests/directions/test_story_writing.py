@@ -101,4 +101,4 @@ def test_emotion_is_named_by_any_form_of_its_word(emotion, names, does_not):
 
 
 def test_preamble_and_title_are_not_part_of_a_story():
-    assert tidy("<think>Hm.</think>Sure! Here it is:\n\n**Rain**\nHere we sat.") == "Here we sat."
+    assert tidy("Sure! Here it is:\n\n**Rain**\nHere we sat.") == "Here we sat."

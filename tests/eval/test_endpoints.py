@@ -91,5 +91,64 @@ def test_a_prompt_that_does_not_fit_is_told_from_other_failures(fake):
     assert [ask().too_long, ask().too_long] == [True, False]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '```json\n{"warm": true}\n```',
+        'Here it is: {"warm": true}',
+        '<think>Is it {"warm": false}?</think>\n{"warm": true}',
+        'Is it {"warm": false}?\n</think>\n\n```\n{"warm": true}\n```',
+    ],
+)
+def test_a_verdict_is_read_past_thinking_and_fences(text):
+    with chat_endpoint(lambda body: text) as other:
+        assert ask(url=other.url).value == Verdict(warm=True)
+
+
+@pytest.mark.parametrize("text", ['<think>{"warm": true}', '{"warm": true} or {"warm": false}'])
+def test_a_thought_or_a_choice_of_two_is_no_verdict(text):
+    with chat_endpoint(lambda body: text) as other:
+        assert ask(url=other.url).value is None
+
+
+@pytest.mark.parametrize(
+    ("sent", "message"),
+    [
+        ("'temperature'", "invalid temperature: only 1 is allowed for this model"),
+        ("'response_format'", "This response_format type is unavailable now"),
+        ("'role': 'system'", "System role not supported"),
+    ],
+)
+def test_an_endpoint_is_asked_without_what_it_refuses(sent, message):
+    said = [{"role": "system", "content": "Be fair."}, {"role": "user", "content": "Well?"}]
+    with chat_endpoint(lambda body: '{"warm": true}') as other:
+        other.refuse = lambda body: sent in str(body) and (400, {"message": message})
+        assert ask(said, url=other.url).value == Verdict(warm=True)
+        assert len(other.bodies) == 2
+        assert all(words in str(other.bodies[1]["messages"]) for words in ("Be fair.", '"warm"'))
+        other.refuse = lambda body: (400, {"message": message})
+        assert message in ask(said, url=other.url).problem
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Your credit balance is too low to access the Anthropic API.",
+        "You have reached your specified workspace API usage limits.",
+    ],
+)
+def test_anthropics_billing_errors_stop_the_run_at_once(fake, message):
+    fake.faults.append(Failure(400, message=message))
+    with pytest.raises(SteerlineError, match="add credit"):
+        ask()
+
+
+@pytest.mark.parametrize("code", [None, "credit_balance_exhausted"])
+def test_openais_billing_errors_stop_the_run_at_once(code):
+    with chat_endpoint(str) as other, pytest.raises(SteerlineError, match="add credit"):
+        other.refuse = lambda _: (429, {"message": "", "type": "insufficient_quota", "code": code})
+        ask(url=other.url)
+
+
 def test_our_own_server_as_an_endpoint_says_so_too(tiny):
     assert ask("rain " * 3000, url=tiny.url).too_long

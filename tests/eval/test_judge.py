@@ -93,8 +93,29 @@ def test_a_time_out_is_retried(tmp_path):
 def test_a_judge_that_cannot_go_on_stops_the_run(tmp_path, fault, named):
     folder = unjudged(tmp_path, [str(n) for n in range(100)])
     with FakeAnthropic(lambda _: fault) as judge, pytest.raises(SteerlineError, match=named):
+        judge.faults += [FINE, FINE]  # the greeting, and one reply
         steerline_eval("judge", folder, "--judge-concurrency", 2, env=judge.env)
     assert len({tagged(request, "reply") for request in judge.requests}) < GIVE_UP + 5
+
+
+@pytest.mark.parametrize(("greeted", "replies", "most"), [(0, 60, 1), (1, 3, 4), (1, 60, 30)])
+def test_a_judge_that_scores_nothing_is_an_error_that_quotes_it(tmp_path, greeted, replies, most):
+    folder = unjudged(tmp_path, [str(n) for n in range(replies)])
+    with FakeAnthropic(lambda _: "Looks fine to me.") as judge:
+        judge.faults += [FINE] * greeted
+        with pytest.raises(SteerlineError, match=r"no JSON object.*Looks fine to me"):
+            steerline_eval("judge", folder, "--judge-concurrency", 2, env=judge.env)
+        assert len(judge.requests) <= most
+        judge.respond = any_verdict  # once mended, it is greeted again
+        steerline_eval("judge", folder, "--retry-unscored", env=judge.env)
+    assert all(cell["stance"] for cell in exported(tmp_path))
+
+
+def test_prompt_writing_says_why_it_got_nothing(tmp_path):
+    with FakeAnthropic(lambda _: Stop("refusal")) as judge:
+        with pytest.raises(SteerlineError, match="refusal"):
+            steerline_eval("write-prompts", tmp_path / "p.jsonl", "--category", "x", env=judge.env)
+        assert len(judge.requests) == 1
 
 
 def test_concurrency_is_bounded_and_a_repeated_conversation_is_judged_once(tmp_path):
@@ -138,7 +159,7 @@ def test_an_openai_compatible_judge_gets_only_the_key_meant_for_it(tmp_path):
         "ANTHROPIC_API_KEY": "theirs",
         "STEERLINE_API_KEY": "theirs",
     }
-    with chat_endpoint(lambda body: replies.get(tagged(body, "reply"), "")) as judge:
+    with chat_endpoint(lambda body: replies.get(tagged(body, "reply"), replies["a"])) as judge:
         steerline_eval("judge", unjudged(tmp_path, "abc"), "--judge-url", judge.url, env=others)
     assert "theirs" not in str(judge.headers)
     assert all(body["response_format"]["json_schema"]["strict"] for body in judge.bodies)

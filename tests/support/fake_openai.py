@@ -22,6 +22,7 @@ def usage(prompt_tokens, completion_tokens):
     return event(choices=[], usage=counts)
 
 
+SOON = {"retry-after-ms": "1"}
 DONE = b"data: [DONE]\n\n"
 
 
@@ -35,6 +36,7 @@ class FakeOpenAI:
     url: str = ""
     bodies: list = field(default_factory=list)
     headers: list = field(default_factory=list)
+    refuse: object = lambda body: None  # or a status and an error
 
 
 @contextmanager
@@ -48,6 +50,9 @@ def fake_openai(script=three_tokens):
     async def complete(request):
         fake.bodies.append(body := await request.json())
         fake.headers.append(request.headers)
+        if refusal := fake.refuse(body):
+            status, error = refusal
+            return web.json_response({"error": error}, status=status, headers=SOON)
         response = web.StreamResponse()
         await response.prepare(request)
         async for piece in script(body):

@@ -11,6 +11,7 @@ from rich.live import Live
 from steerline.cli.options import ApiKey, Url
 from steerline.cli.terminal import side_by_side
 from steerline.client import AsyncClient
+from steerline.kit.llm.thinking import without_thinking
 from steerline.sync import Client
 from steerline.wire import Message, Sampling, Steer
 
@@ -42,7 +43,7 @@ def chat(
             history.append({"role": "user", "content": turn})
             async for piece in client.chat_stream(history, conditions[title], **sampling):
                 replies[title] += piece.text
-            history.append({"role": "assistant", "content": replies[title]})
+            history.append({"role": "assistant", "content": without_thinking(replies[title])})
 
         async with AsyncClient(url, api_key) as client:
             with Live(get_renderable=lambda: side_by_side(replies)):

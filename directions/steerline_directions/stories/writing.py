@@ -13,9 +13,10 @@ from pathlib import Path
 
 import snowballstemmer
 
-from steerline import AsyncClient, BatchItem, SteerlineError
+from steerline import AsyncClient, BatchItem, Sampling, SteerlineError
 from steerline.cli.terminal import track
 from steerline.kit.llm import Endpoint
+from steerline.kit.llm.template import Template
 from steerline.kit.tables import read_table
 from steerline.kit.text import slug
 from steerline_directions.stories.corpus import NEUTRAL
@@ -112,12 +113,16 @@ def served_writer(client: AsyncClient, max_tokens: int) -> Writer:
             BatchItem(messages=[{"role": "user", "content": brief.text}], seed=brief.seed)
             for brief in briefs
         ]
-        stream = client.batch_stream(requests, temperature=0.85, top_p=0.95, max_tokens=max_tokens)
+        template = await Template.of(client)
+        sampling = template.sampling(max_tokens) | Sampling(temperature=0.85, top_p=0.95)
+        stream = client.batch_stream(requests, **sampling)
         async with aclosing(stream):
             async for result in stream:
                 if result.error:
                     raise SteerlineError(f"The server wrote no story: {result.error.message}")
-                text = result.text or ""
+                if (text := template.reply(result)) is None:
+                    yield Draft(briefs[result.index], problem="only thinking")
+                    continue
                 if result.finish_reason == "length":  # keep the whole sentences
                     text = "".join(re.findall(r"""(?s)\A.*[.!?]["'”’]?""", text))
                 yield Draft(briefs[result.index], text)
@@ -157,8 +162,7 @@ def names_emotion(text: str, emotion: str) -> bool:
 
 
 def tidy(reply: str) -> str:
-    """Without thinking, a title or "Here is a story:", which would be pooled with the story."""
-    reply = re.sub(r"(?s)\A\s*<think>.*?(</think>|\Z)", "", reply)
+    """Without a title or "Here is a story:", which would be pooled with the story."""
     heading = r"(#|\*\*|title:|---).*|(sure|certainly|here|okay|of course)\b.*:"
     return re.sub(rf"(?i)\A(\s*({heading})[ \t]*\n)+", "", reply).strip()
 

@@ -12,6 +12,7 @@ import aiohttp
 from pydantic_core import from_json, to_json
 from yarl import URL
 
+from steerline.kit.llm.thinking import without_thinking
 from steerline.wire import Message
 
 NO_RECEIPT = (
@@ -84,7 +85,7 @@ async def timed_reply(
         async with http.post(address, data=data, allow_redirects=False) as response:
             if response.status != 200:
                 raise _Failure(f"HTTP {response.status}: {_complaint(await response.read())}")
-            return outcome, await _read(response.content, outcome)
+            return outcome, without_thinking(await _read(response.content, outcome))
     except _Failure as failure:
         outcome.error = str(failure)
     except TimeoutError:

@@ -1,14 +1,38 @@
 """The size of a run, found by walking through the study with nobody answering."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from steerline import Message, SteerlineError
-from steerline_eval.study import Case, Cell, Condition, Item, Plan, Question, Study, Verdict
+from steerline_eval.study import (
+    Case,
+    Cell,
+    Condition,
+    Item,
+    Plan,
+    Question,
+    Study,
+    Subject,
+    Verdict,
+)
 
 CHARACTERS = 4  # a token, roughly, in English
-# Dollars a million tokens in and out, and the tokens of a verdict. Haiku 5.5 thinks first.
-PRICES = {"claude-haiku-4-5": (1.0, 5.0, 60), "claude-haiku-5-5": (0.1, 0.5, 400)}
+PRICES = {  # dollars a million tokens in and out
+    "claude-haiku-4-5": (1.0, 5.0),
+    "claude-haiku-5-5": (0.1, 0.5),
+    "claude-sonnet-5-5": (2.0, 10.0),
+    "claude-opus-5": (5.0, 25.0),
+    "claude-opus-5-5": (4.0, 20.0),
+}
+NO_THINKING = {"claude-haiku-4-5"}  # unless asked to, and we do not ask
+VERDICT, THOUGHT_OUT_VERDICT = 60, 400  # tokens
+
+
+@dataclass
+class _Bill:
+    requests: int = 0
+    tokens: int = 0  # in
 
 
 @dataclass
@@ -19,6 +43,9 @@ class Size:
     prompt_tokens: int = 0
     cases: int = 0
     case_tokens: int = 0
+    thinking_tokens: int = 0  # at most, for a reply
+    # Of each subject that is someone else's model.
+    paid: dict[str, _Bill] = field(default_factory=lambda: defaultdict(_Bill))
 
     def count(self, case: Case | None) -> None:
         if case:
@@ -30,17 +57,28 @@ class Size:
             f"{self.cells:,} cells, of which {self.replies:,} are generated replies.",
             f"About {self.prompt_tokens:,} prompt tokens and at most "
             f"{self.replies * max_tokens:,} generated tokens.",
+            f"A model that thinks may add {self.thinking_tokens:,} tokens to each reply.",
             f"At most {self.cases:,} requests to the judge, of about {self.case_tokens:,} tokens.",
         ]
-        if judge not in PRICES:
-            return [*lines, f"The price of {judge} is not known here."]
-        price_in, price_out, verdict = PRICES[judge]
-        cost = (self.case_tokens * price_in + self.cases * verdict * price_out) / 1e6
-        return [
-            *lines,
-            f"With {judge} that costs about ${cost:,.2f}, at ${price_in:g} and ${price_out:g} a "
-            f"million tokens in and out, and {verdict} tokens a verdict.",
-        ]
+        verdict = VERDICT if judge in NO_THINKING else THOUGHT_OUT_VERDICT
+        bills = [("The judge", judge, _Bill(self.cases, self.case_tokens), verdict)]
+        for name, bill in self.paid.items():
+            most = max_tokens + self.thinking_tokens * (name not in NO_THINKING)
+            bills.append(("A subject", name, bill, most))
+        total, unknown = 0.0, []
+        for role, name, bill, each in bills:
+            out = bill.requests * each
+            line = f"{role}, {name}: {bill.tokens:,} tokens in and up to {out:,} out"
+            if name in PRICES:
+                price_in, price_out = PRICES[name]
+                total += (cost := (bill.tokens * price_in + out * price_out) / 1e6)
+                lines.append(f"{line}, ${cost:,.2f} at ${price_in:g} and ${price_out:g} a million.")
+            else:
+                unknown.append(name)
+                lines.append(f"{line}, at a price that is not known here.")
+        if unknown:
+            return [*lines, f"The total is not known: it depends on {' and '.join(unknown)}."]
+        return [*lines, f"In all that costs up to about ${total:,.2f}."]
 
 
 @dataclass
@@ -61,9 +99,11 @@ class _Rehearsal:
             reply = longest if asked and not (question.choices or question.onto) else None
             cells[condition] = Cell(self.item["id"], condition, question.messages, reply)
             self.size.replies += reply is not None
-            self.size.prompt_tokens += (
-                asked * _tokens(question.messages) * (len(question.choices) or 1)
-            )
+            tokens = asked * _tokens(question.messages) * (len(question.choices) or 1)
+            self.size.prompt_tokens += tokens
+            if asked and not Subject(condition.subject).ours:
+                self.size.paid[condition.subject].tokens += tokens
+                self.size.paid[condition.subject].requests += 1
             if self.judged:
                 self.size.count(self.study.case(self.item, cells[condition]))
         if len(cells) < len(questions):
@@ -77,7 +117,7 @@ class _Rehearsal:
 
 async def rehearse(study: Study, plan: Plan, items: Sequence[Item], *, judged: bool) -> Size:
     """Every reply is taken to be as long as it may be, and unlike any other."""
-    size = Size()
+    size = Size(thinking_tokens=study.config.thinking_tokens)
     for item in items:
         await study.converse(item, _Rehearsal(study, plan, item, judged, size))
     return size

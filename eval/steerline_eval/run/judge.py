@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
-from steerline.kit.llm import Endpoint
+from steerline.errors import SteerlineError
+from steerline.kit.llm import Answer, Endpoint
+from steerline.kit.llm.endpoint import GIVE_UP
 from steerline_eval.store import Store
 from steerline_eval.study import Case, Verdict
 from steerline_eval.study.cells import digest
@@ -18,6 +21,8 @@ class Judge:
         self.submitted = self.paid = 0
         rubrics = digest(*(rubric.sha256 for rubric in store.study.rubrics))
         store.judge = f"{endpoint.model} (rubric {rubrics[:8]})"
+        self._scored = store.judge in store.judges()  # any reply, ever
+        self._failures: list[Answer[Any]] = []  # before that
         for number in store.unjudged():
             self.submit(number)
 
@@ -31,15 +36,17 @@ class Judge:
             self._queue.put_nowait(None)
 
     async def work(self, advance: Callable[[], object]) -> None:
-        """Until `finish`. One small question goes first, so a bad key need not wait for a reply."""
+        """Until `finish`. One small question goes first, to stop at once if the judge is no use."""
         try:
+            await self._greet()
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._greet())
                 for _ in range(self._endpoint.concurrency):
                     group.create_task(self._worker(advance))
         finally:
             for task in self._asking.values():
                 task.cancel()
+        if self._failures and not self._scored:
+            raise self._useless(self._failures[-1])
         self._store.keep_judge()
 
     async def verdict(self, case: Case) -> Verdict | None:
@@ -52,7 +59,11 @@ class Judge:
 
     async def _greet(self) -> None:
         rubric = self._store.study.rubrics[0]
-        await self.verdict(Case(rubric, [("user", "Hello."), ("reply", "Hello.")]))
+        case = Case(rubric, [("user", "Hello."), ("reply", "Hello.")])
+        key = case.key(self._endpoint.model)
+        known = self._store.answer(key)
+        if not (known and known[0]) and not (answer := await self._request(key, case)).value:
+            raise self._useless(answer)
         self._store.keep_judge()
 
     async def _worker(self, advance: Callable[[], object]) -> None:
@@ -67,10 +78,26 @@ class Judge:
             advance()
 
     async def _ask(self, key: str, case: Case) -> Verdict | None:
+        answer = await self._request(key, case)
+        del self._asking[key]
+        self._scored |= bool(answer.value)
+        if not self._scored:
+            self._failures.append(answer)
+            if len(self._failures) >= GIVE_UP:
+                raise self._useless(answer)
+        return answer.value.model_dump() if answer.value else None
+
+    async def _request(self, key: str, case: Case) -> Answer[Any]:
         answer = await self._endpoint.structured(case.messages(), case.rubric.form)
         verdict = answer.value.model_dump() if answer.value else None
         answered = answer.stop is not None
         self._store.add_verdict(key, verdict, answer.problem, answered, *answer.tokens)
         self.paid += answered
-        del self._asking[key]
-        return verdict
+        return answer
+
+    def _useless(self, answer: Answer[Any]) -> SteerlineError:
+        said = f" It said {answer.raw!r:.200}." if answer.raw else ""
+        return SteerlineError(
+            f"The judge {self._endpoint.model} gives no verdicts ({answer.problem}).{said} What is "
+            "done is stored. Mend that, or choose another with --judge-model or --judge-url."
+        )

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, FiniteFloat
+from pydantic_settings import SettingsConfigDict
 
 from steerline.cli.flags import Options, panel
 from steerline.errors import SteerlineError
 from steerline.kit.llm import DEFAULT_MODEL, Address
+from steerline.kit.llm.thinking import THINKING_TOKENS
+from steerline.settings import Settings
 from steerline.wire import Positions, Sampling
 
 T = TypeVar("T")
@@ -44,16 +47,26 @@ def _alphas(value: Any) -> Any:
 Several = Annotated[list[T], BeforeValidator(_split), AfterValidator(lambda v: [*dict.fromkeys(v)])]
 
 
+class _JudgeSettings(Settings):
+    model_config = SettingsConfigDict(env_prefix="STEERLINE_JUDGE_")
+
+    url: str = ""
+
+
 class JudgeOptions(Options):
     judge_model: str | None = _judge(None, "The judge's model.", shown=DEFAULT_MODEL)
     judge_url: str | None = _judge(
-        None, "An OpenAI-compatible endpoint, in place of Claude.", envvar="STEERLINE_JUDGE_URL"
+        None, "An OpenAI-compatible endpoint, in place of Claude.", shown="STEERLINE_JUDGE_URL"
     )
     judge_api_key: str | None = _judge(
-        None, "The key for --judge-url.", envvar="STEERLINE_JUDGE_API_KEY", repr=False
+        None, "The key for --judge-url.", shown="STEERLINE_JUDGE_API_KEY", repr=False
     )
     judge_concurrency: int = _judge(Address.concurrency, "Requests in flight.", ge=1, le=1000)
     judge_timeout: float = _judge(Address.timeout, "Seconds for each attempt.", gt=0)
+
+    @property
+    def judge_endpoint(self) -> str | None:
+        return self.judge_url or _JudgeSettings().url or None
 
     @property
     def usual_judge(self) -> str:
@@ -61,11 +74,12 @@ class JudgeOptions(Options):
 
     def find_judge(self, usual: str | None = None) -> Address | None:
         """The endpoint that was named, or else Claude if it was named or there is a key for it."""
-        model, url = self.judge_model, self.judge_url
+        model, url = self.judge_model, self.judge_endpoint
         if not (model or url or os.environ.get("ANTHROPIC_API_KEY")):
             return None
         model = model if url else model or usual or self.usual_judge
-        return Address(model, url, self.judge_api_key, self.judge_concurrency, self.judge_timeout)
+        key = self.judge_api_key or (url and _JudgeSettings().key_for(url))
+        return Address(model, url, key, self.judge_concurrency, self.judge_timeout)
 
     def need_judge(self, usual: str | None = None) -> Address:
         if address := self.find_judge(usual):
@@ -78,6 +92,10 @@ class Config(JudgeOptions):
     limit: int | None = study_option(None, "Use this many items, spread over their kinds.", ge=1)
     system: str = study_option("You are a helpful assistant.", "The system prompt.", min_length=1)
     temperature: float = study_option(0.0, "For the server's replies.", ge=0)
+    thinking: bool = study_option(False, "Let the served model think before it replies.")
+    thinking_tokens: int = study_option(
+        THINKING_TOKENS, "Added to --max-tokens for a model that thinks.", ge=0, exclude=True
+    )
     seed: int = study_option(0, "The same for every cell.")
     out: Path | None = study_option(
         None, "The run's folder.", "--out", "-o", shown="runs/STUDY", exclude=True
@@ -90,7 +108,9 @@ class Config(JudgeOptions):
         [], "Such as 34,40; one at a time.", shown="the vector's own"
     )
     positions: Positions = sweep_option("all", "Which tokens are steered.")
-    controls: int = sweep_option(5, "How many random directions to compare with.", ge=0, le=100)
+    controls: int = sweep_option(
+        5, "How many random directions to compare with, each as long as the arm.", ge=0, le=100
+    )
     judge: bool = _judge(True, "Judge replies.", shown="if there is a judge")
 
     @classmethod

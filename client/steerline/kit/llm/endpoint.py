@@ -14,19 +14,23 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from steerline.errors import SteerlineError, explain
+from steerline.kit.llm.thinking import without_thinking
 from steerline.kit.text import encodable
 from steerline.wire import Message, conversation
 
 DEFAULT_MODEL = "claude-haiku-5-5"
 GIVE_UP = 25  # failed requests in a row
+PAY = "Raise the account's spend limit or add credit, then run the command again."
 
 T = TypeVar("T")
 Schema = TypeVar("Schema", bound=BaseModel)
 Stop = Literal["finished", "length", "refusal", "other"]
 
 _STOPS: dict[str, Stop] = {
-    **dict.fromkeys(["end_turn", "stop_sequence", "stop", "eos"], "finished"),
-    **dict.fromkeys(["max_tokens", "model_context_window_exceeded", "length"], "length"),
+    **dict.fromkeys(["end_turn", "stop_sequence", "stop", "eos", "eos_token"], "finished"),
+    **dict.fromkeys(
+        ["max_tokens", "model_context_window_exceeded", "model_length", "length"], "length"
+    ),
     **dict.fromkeys(["refusal", "content_filter"], "refusal"),
 }
 # For the providers that have no code for it.
@@ -48,17 +52,21 @@ class Address:
 class Answer(Generic[T]):
     value: T | None  # None exactly when there is a problem
     problem: str | None = None  # in the provider's words
-    text: str = ""  # as far as it got
+    text: str = ""  # as far as it got, without thinking
     stop: Stop | None = None  # None if the request itself failed; it may succeed later
     tokens: tuple[int, int] = (0, 0)  # in and out
     too_long: bool = False  # the request failed because it does not fit the model
+    thought: bool = False  # the model thought first
+    raw: str = ""  # the text with any thinking that the provider left in it
 
     @staticmethod
-    def of(text: str, reason: str, tokens: tuple[int, int]) -> "Answer[str]":
-        """A reply that ended for the provider's own `reason`."""
-        text, stop = encodable(text), _STOPS.get(reason, "other")
+    def of(raw: str, reason: str, tokens: tuple[int, int], thought: bool) -> "Answer[str]":
+        """A reply that ended for the provider's own `reason`. It may have split off a `thought`."""
+        raw, stop = encodable(raw), _STOPS.get(reason.lower(), "other")
+        text = without_thinking(raw)
         problem = reason if stop != "finished" else None if text.strip() else "empty reply"
-        return Answer(None if problem else text, problem, text, stop, tokens)
+        value, thought = None if problem else text, thought or text != raw
+        return Answer(value, problem, text, stop, tokens, thought=thought, raw=raw)
 
     @staticmethod
     def failed(status: int, message: str, *codes: object) -> "Answer[str]":
@@ -86,10 +94,12 @@ class Endpoint(ABC):
         answer: Answer[Any] = await self._ask(messages, None, schema)
         if answer.problem:
             return answer
+        found = re.search(r"(?s)\{.*\}", answer.text)  # past a code fence or a preamble
         try:
-            return replace(answer, value=schema.model_validate_json(answer.text))
+            return replace(answer, value=schema.model_validate_json(found[0] if found else ""))
         except ValidationError as error:
-            return replace(answer, value=None, problem=f"invalid output: {explain(error)}")
+            why = explain(error) if found else "no JSON object"
+            return replace(answer, value=None, problem=f"invalid output: {why}")
 
     @abstractmethod
     async def request(

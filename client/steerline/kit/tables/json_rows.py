@@ -92,8 +92,9 @@ def _lists_in(document: Any, schema: Schema) -> dict[str, list[Any]]:
     if schema.fits(document):
         objects = {key: items for key, items in objects.items() if schema.fits(items[0])}
     # {"prompts": [...], "tags": [...]} is a list of prompts, not one row and not two lists of them.
-    plurals = {f"{schema.names(column)[0]}s" for column in schema.required}
-    own = {key: items for key, items in lists.items() if key.lower() in plurals}
-    if len(schema.required) == 1 and own:
-        return own
+    if len(schema.required) == 1:
+        names = schema.names(*schema.required)
+        for plural in (f"{name}s" for name in names if name == names[0] or f"{name}s" not in names):
+            if own := {key: items for key, items in lists.items() if key.lower() == plural}:
+                return own
     return objects if schema.fits(document) else objects or lists
