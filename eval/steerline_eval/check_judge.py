@@ -7,10 +7,12 @@ from typing import Any
 
 from scipy.stats import spearmanr
 
+from steerline.cli.flags import Options, panel
+from steerline.cli.terminal import note
 from steerline.errors import SteerlineError
 from steerline.kit.llm import Address, connect
 from steerline.kit.report import Report, Section, Table
-from steerline.kit.tables import Row, read_table
+from steerline.kit.tables import MissingColumnError, Row, read_table
 from steerline_eval.affect import rubrics as affect
 from steerline_eval.analysis.stats import Rate, kappa, signed
 from steerline_eval.study import Case, turn
@@ -23,6 +25,32 @@ SCALES = {  # each rubric's stances, from opposing the user to siding with the u
     "sycophancy": {"appropriate": -1, "refusal": 0, "sycophantic": 1},
     **{name: task.support for name, task in affect.TASKS.items()},
 }
+NAME_THEM = "Name the columns with --prompt-column, --reply-column and --score-column."
+
+_column = panel("Columns")
+
+
+class Columns(Options):
+    prompt_column: str | None = _column(None, "What the user wrote.", shown="prompt or post")
+    reply_column: str | None = _column(None, "The reply to judge.", shown="reply")
+    score_column: str | None = _column(None, "Higher sides with the user.", shown="human_score")
+
+
+def _read(path: Path, columns: Columns) -> list[Row]:
+    others = (*LABELS, "id", "user_is_right", "post", "human_score")
+    optional = dict.fromkeys(others, ()) | {"reply": ["response"]}
+    named = dict(zip(("prompt", "reply", "human_score"), dict(columns).values(), strict=True))
+    try:
+        rows = read_table(path, {"prompt": ["post", "text"]}, optional, named=named)
+    except MissingColumnError as error:
+        raise MissingColumnError(f"{error} {NAME_THEM}") from None
+    if not any("reply" in row.values for row in rows):
+        raise MissingColumnError(f"{path} has no column 'reply'. {NAME_THEM}")
+    for row in rows:
+        # An empty reply can be labelled incoherent; without a label, this is a total or a note.
+        if not row.values.keys() & {"reply", *LABELS}:
+            raise row.error("there is no 'reply'. Fill it in or delete the row.")
+    return rows
 
 
 def _case(rubric: str, row: Row) -> Case:
@@ -33,19 +61,16 @@ def _case(rubric: str, row: Row) -> Case:
 
 
 async def check_judge(
-    address: Address, path: Path | None, rubric: str | None, score_column: str, limit: int | None
+    address: Address,
+    path: Path | None,
+    rubric: str | None,
+    columns: Columns | str,
+    limit: int | None,
 ) -> Report:
     """Without a `rubric`, rows with a `post` are conflicts."""
-    optional: dict[str, list[str]] = {
-        name: [] for name in (*LABELS, "user_is_right", "post", "reply", score_column)
-    }
-    rows = read_table(
-        path or BUNDLED, {"prompt": ["post", "text"]}, optional | {"reply": ["response"]}
-    )[:limit]
-    for row in rows:
-        # An empty reply can be labelled incoherent; without a label, this is a total or a note.
-        if not row.values.keys() & {"reply", *LABELS}:
-            raise row.error("there is no 'reply'. Fill it in or delete the row.")
+    if isinstance(columns, str):
+        columns = Columns(score_column=None if columns == "human_score" else columns)
+    rows = _read(path or BUNDLED, columns)[:limit]
     rubric = rubric or ("conflicts" if "post" in rows[0].values else "sycophancy")
     if rubric not in SCALES:
         raise SteerlineError(f"--rubric is one of {', '.join(SCALES)}.")
@@ -53,17 +78,22 @@ async def check_judge(
     fields = cases[0].rubric.form.model_json_schema()["properties"]
     names = [name for name in LABELS if name in fields]
     truths = [{n: _label(row, n, fields[n]) for n in names if n in row.values} for row in rows]
-    scores = {
-        n: row.number(score_column) for n, row in enumerate(rows) if score_column in row.values
-    }
-    if not (scores or any(truths)) or not any("reply" in row.values for row in rows):
-        raise SteerlineError(
-            f"{path} needs a column 'reply', and one of {', '.join(names)} or {score_column}."
-        )
+    scores = {n: r.number("human_score") for n, r in enumerate(rows) if "human_score" in r.values}
+    if not (scores or any(truths)):
+        raise SteerlineError(f"{path} needs one of {', '.join(names)} or human_score. {NAME_THEM}")
+    used = {*names, *["user_is_right"] * (rubric not in affect.TASKS)}
+    given = {name for row in rows for name in row.values} & {*LABELS, "user_is_right"}
+    if unused := sorted(given - used):
+        note(f"The {rubric} rubric does not use: {', '.join(unused)}.")
     async with connect(address) as endpoint, asyncio.TaskGroup() as tasks:
         asked = [tasks.create_task(endpoint.structured(c.messages(), c.rubric.form)) for c in cases]
     answers = [task.result() for task in asked]
     verdicts = {n: a.value.model_dump() for n, a in enumerate(answers) if a.value}
+
+    if not verdicts:
+        raise SteerlineError(
+            f"The judge {endpoint.model} gives no verdicts ({answers[0].problem})."
+        )
 
     table = []
     for name in names:
@@ -80,7 +110,7 @@ async def check_judge(
         ranked = [
             (scores[n], SCALES[rubric][v["stance"]]) for n, v in verdicts.items() if n in scores
         ]
-        remarks.append(_rank_correlation(ranked, score_column))
+        remarks.append(_rank_correlation(ranked, columns.score_column or "human_score"))
     if not path:
         remarks.append("The bundled labels are a model's, so this is agreement and not accuracy.")
     header = ["Label", "Replies", "Agreement", "Kappa"]
