@@ -80,7 +80,8 @@ def test_folder_gives_its_tables_and_one_item_a_text_file(tmp_path):
     files = {"a.txt": "One\nstory", "b.csv": "text\nTwo", "README.md": "No", "._a.txt": "No"}
     for name, content in files.items():
         (tmp_path / name).write_text(content)
-    assert [row.text("text") for row in read_table(tmp_path, {"text": []})] == ["One\nstory", "Two"]
+    rows = read_table(tmp_path, {"text": []}, whole_files=True)
+    assert [row.text("text") for row in rows] == ["One\nstory", "Two"]
 
 
 def test_decimal_comma_is_read_unless_it_could_mark_thousands(tmp_path):

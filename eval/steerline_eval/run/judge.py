@@ -62,8 +62,10 @@ class Judge:
         case = Case(rubric, [("user", "Hello."), ("reply", "Hello.")])
         key = case.key(self._endpoint.model)
         known = self._store.answer(key)
-        if not (known and known[0]) and not (answer := await self._request(key, case)).value:
-            raise self._useless(answer)
+        if not (known and known[0]):
+            answer = await self._request(key, case)
+            if answer.stop != "finished" or "{" not in answer.text:  # a wrong label may be a slip
+                raise self._useless(answer)
         self._store.keep_judge()
 
     async def _worker(self, advance: Callable[[], object]) -> None:

@@ -45,7 +45,7 @@ def read_table(
     named: Mapping[str, str | None] | None = None,
     shared: Columns | None = None,
     keep_others: bool = False,
-    whole_files: bool | None = None,
+    whole_files: bool = False,
     note: Callable[[str], None] = terminal.note,
 ) -> list[Row]:
     """The rows of a CSV, TSV, JSON, JSON Lines or text file, or of all such files in a folder.
@@ -57,15 +57,14 @@ def read_table(
     shared: keys that a JSON file may hold beside its list of rows. Every row gets their values.
     keep_others: put the remaining columns in `Row.others`, instead of naming them in a note.
     whole_files: whether a text file of several lines, in a folder, is one row or is refused as
-        ambiguous. By default it is one row of the column `text`, as a story or a post is.
+        ambiguous.
     """
     path, given = Path(path), {column: name for column, name in (named or {}).items() if name}
     schema = Schema(required, optional or {}, given, shared or {}, keep_others)
-    whole = "text" in required if whole_files is None else whole_files
     rows = [
         row
         for file in _table_files(path, schema)
-        for row in _read_file(file, schema, in_folder=file != path, whole=whole)
+        for row in _read_file(file, schema, in_folder=file != path, whole=whole_files)
         if not _was_removed(row, schema)
     ]
     if not rows:
