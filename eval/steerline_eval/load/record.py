@@ -18,6 +18,11 @@ from steerline_eval.load.stream import Target
 FORMAT_VERSION = 1
 SUFFIXES = (".json", ".csv", ".html")
 HEADINGS = dict(zip(AXES, ["input", "output", "steerings", "share", "conc.", "rate"], strict=True))
+_STALL = (
+    "A trial missed the objective although the same or a higher rate met it. The server may have "
+    "stalled; if that recurs, it will not meet the objective at any rate."
+)
+_LUCK = "A trial met the objective above rates that missed it, and is not counted."
 
 
 def figure(value: float | None) -> str:
@@ -83,17 +88,53 @@ class Record:
         for result in self.results:
             for warning in _warnings(result):
                 where.setdefault(warning, []).append(self.label(result.point))
+        for bracket in self.brackets().values():
+            for result in bracket.against:
+                warning = _STALL if result.missed else _LUCK
+                where.setdefault(warning, []).append(self.label(result.point))
         return [f"{warning} ({'; '.join(labels)})" for warning, labels in where.items()]
+
+    def headline(self) -> str:
+        done = [result for result in self.results if result.summary["completed"]]
+        if not done:
+            return "Every request failed."
+        if brackets := self.brackets():
+            return self._rate_headline(brackets)
+        good, objective = [result for result in done if not result.missed], self.objective
+        if not good:
+            return f"No point kept {objective}."
+        best = max(good, key=lambda result: result.summary["output_throughput"])
+        tokens, failed = best.summary["output_throughput"], best.summary["failed"]
+        bound = "at least " * best.summary["generator_limited"]
+        words = f"The server wrote {bound}{figure(tokens)} tokens a second"
+        if len(self.results) > 1:
+            words += f" at its best, at {self.label(best.point)}"
+        if self.options.goodput:
+            return f"{words}, with {objective}."
+        ttft = figure(best.summary["median_ttft_ms"])
+        return f"{words}, with a median TTFT of {ttft} ms{f' and {failed} failed' * bool(failed)}."
+
+    def _rate_headline(self, brackets: dict[Point, Bracket]) -> str:
+        point, best = max(brackets.items(), key=lambda pair: pair[1].met.rate if pair[1].met else 0)
+        count = len(best.against)
+        doubt = f", though {count} {'trials disagree' if count > 1 else 'trial disagrees'}"
+        if not best.met:
+            steady = " steadily" * any(bracket.against for bracket in brackets.values())
+            return f"No rate that was tried{steady} kept {self.objective}."
+        bound = "At least " * (not best.missed or best.missed.summary["generator_limited"])
+        where = f" at best, at {self.label(point, 'request_rate')}," * (len(brackets) > 1)
+        rate = f"{figure(best.met.rate)} request{'s' * (best.met.rate != 1)} a second"
+        return f"{bound}{rate}{where} kept {self.objective}{doubt * bool(count)}."
 
     def highest_rates(self) -> list[str]:
         return [
             ": ".join(
                 filter(None, [self.label(point, without="request_rate"), _highest_rate(bracket)])
             )
-            for point, bracket in self._brackets().items()
+            for point, bracket in self.brackets().items()
         ]
 
-    def _brackets(self) -> dict[Point, Bracket]:
+    def brackets(self) -> dict[Point, Bracket]:
         return brackets(self.results) if self.options.goodput else {}
 
     def path(self, suffix: str) -> Path:
@@ -111,9 +152,9 @@ class Record:
             "options": self.options,
             "max_rates": [
                 asdict(point)
-                | {"request_rate": bracket.met and bracket.met.point.request_rate}
-                | {"missed_at": bracket.missed and bracket.missed.point.request_rate}
-                for point, bracket in self._brackets().items()
+                | {"request_rate": bracket.met and bracket.met.rate}
+                | {"missed_at": bracket.missed and bracket.missed.rate}
+                for point, bracket in self.brackets().items()
             ],
             "warnings": self.warnings(),
             "results": rows,
@@ -149,10 +190,10 @@ def _warnings(result: Result) -> list[str]:
 
 def _highest_rate(bracket: Bracket) -> str:
     met, missed = bracket.met, bracket.missed
-    answer = f"{figure(met.point.request_rate)} a second" if met else "none of those tried"
+    answer = f"{figure(met.rate)} a second" if met else "none of those tried"
     if not missed:
         return f"at least {answer}. No higher rate was tried."
-    reason = f"At {figure(missed.point.request_rate)}, {missed.missed}"
+    reason = f"At {figure(missed.rate)}, {missed.missed}"
     if missed.summary["generator_limited"]:
         reason += ", but the load generator was the bottleneck, so the server may do more"
     return f"{answer}. {reason}."

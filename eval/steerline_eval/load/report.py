@@ -7,10 +7,10 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from steerline.kit.report import Chart, Report, Section, Table
-from steerline.kit.report.charts import MUTED, PALETTE, PAPER
+from steerline.kit.report.charts import MUTED, PALETTE, PAPER, colour
 from steerline.kit.report.page import write_page
 from steerline_eval.load.metrics import LATENCIES
 from steerline_eval.load.objective import Result
@@ -38,18 +38,45 @@ def write_report(record: Record) -> tuple[Report, Path]:
     flags = [[f"--{name}".replace("_", "-"), str(value)] for name, value in given if value]
     options = Table("Options", ["Flag", "Value"], flags, folded=True)
     cut_short = "The sweep was cut short. These are the points that it finished."
+    sections = [Section("Every point", "", [points, options])]
+    if record.brackets():
+        sections.insert(0, Section("Latency against throughput", "", [chart]))
+        caption = (
+            "The share of requests within the limits at each rate. The dashed line is the share "
+            "required. A cross missed the objective, by that share or by falling behind."
+        )
+        chart = Chart(caption, partial(_draw_attainment, record), (10, 3.2))
     report = Report(
         title=f"Load test of {record.target.model}",
         subtitle=f"{record.url} · {record.started:%Y-%m-%d %H:%M %Z}",
+        headline=record.headline(),
+        picture=chart,
         answers=[f"Highest rate with {record.objective}: {r}" for r in record.highest_rates()],
         warnings=[cut_short] * (not record.finished) + record.warnings(),
         caveats=["The .json and .csv files beside the report have every figure."],
-        sections=[
-            Section("Latency against throughput", "", [chart]),
-            Section("Every point", "", [points, options]),
-        ],
+        sections=sections,
     )
     return report, write_page(report, record.path(".html"))
+
+
+def _draw_attainment(record: Record, canvas: Figure) -> None:
+    axes, brackets = canvas.subplots(), record.brackets()
+    for number, (point, bracket) in enumerate(brackets.items()):
+        ink, label = colour(number), record.label(point, without="request_rate")
+        shares = [result.summary["attainment"] for result in bracket.trials]
+        axes.plot([result.rate for result in bracket.trials], shares, color=ink, label=label)
+        for result, share in zip(bracket.trials, shares, strict=True):
+            axes.plot(result.rate, share, "x" if result.missed else "o", color=ink)
+        if bracket.met:
+            axes.axvline(bracket.met.rate, color=ink, linestyle=":", linewidth=1)
+            place = bracket.met.rate, 0.07 * (number % 10)
+            axes.annotate(figure(place[0]), place, (4, 0), textcoords="offset points", color=ink)
+    axes.axhline(record.options.attainment, color=MUTED, linestyle="--", linewidth=1)
+    axes.set(xlabel="Requests a second", ylabel="Within the limits", ylim=(-0.04, 1.06))
+    axes.set_xlim(left=0)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if len(brackets) > 1:
+        canvas.legend(loc="outside upper center", ncols=3)
 
 
 def _draw(record: Record, in_order: list[Result], canvas: Figure) -> None:
@@ -61,18 +88,18 @@ def _draw(record: Record, in_order: list[Result], canvas: Figure) -> None:
     panels = canvas.subplots(2, 2, gridspec_kw={"hspace": 0.08, "wspace": 0.05}).flatten()
     for axes, name, title in zip(panels, LATENCIES, _TITLES, strict=True):
         styles = itertools.cycle(itertools.product("os^Dv", PALETTE))
-        for (label, results), (marker, colour) in zip(curves.items(), styles, strict=False):
+        for (label, results), (marker, ink) in zip(curves.items(), styles, strict=False):
             x = [result.summary["output_throughput"] for result in results]
             tail = _values(results, f"{record.tail}_{name}_ms")
-            axes.plot(x, tail, color=colour, marker=marker, markersize=5, label=label)
-            axes.plot(x, _values(results, f"median_{name}_ms"), ".:", color=colour, linewidth=1)
+            axes.plot(x, tail, color=ink, marker=marker, markersize=5, label=label)
+            axes.plot(x, _values(results, f"median_{name}_ms"), ".:", color=ink, linewidth=1)
             for result, *place in zip(results, x, tail, strict=True):
                 if result.summary["generator_limited"]:
-                    axes.plot(*place, marker, color=colour, markerfacecolor=PAPER, markersize=7)
+                    axes.plot(*place, marker, color=ink, markerfacecolor=PAPER, markersize=7)
                 if name == "ttft" and (len(record.results) <= 8 or result is results[-1]):
                     text = figure(getattr(result.point, along))
                     axes.annotate(
-                        text, place, (-4, 5), textcoords="offset points", ha="right", color=colour
+                        text, place, (-4, 5), textcoords="offset points", ha="right", color=ink
                     )
         if limit := record.options.goodput.get(name):
             axes.axhline(limit, color=MUTED, linestyle="--", linewidth=1)

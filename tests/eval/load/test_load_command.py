@@ -94,7 +94,7 @@ def test_the_search_reports_the_highest_rate_that_met_the_objective(tmp_path):
             patch.setattr(f"steerline_eval.load.objective.{name}", 1e9)
         arguments = "--find-max-rate --request-rate 100 --duration 0.1 --goodput ttft:60000"
         saved, output = run_load(fake.url, tmp_path, f"{arguments} --input-len 2")
-    assert [r["request_rate"] for r in saved["results"]] == [100, 200, 400, 283, 238, 218]
+    assert [r["request_rate"] for r in saved["results"]] == [100, 200, 400, 283, 238, 218, 218]
     [found] = saved["max_rates"]
     assert (found["request_rate"], found["missed_at"]) == (200, 218)
     assert "200 a second. At 218, 95.5% of requests" in output

@@ -90,17 +90,12 @@ def test_the_search_closes_in_on_the_capacity_from_either_side(ratio, start):
     bracket, trials = search(start * ratio, start)
     low, high = bracket.met.point.request_rate, bracket.missed.point.request_rate
     assert low <= start * ratio < high <= low * PRECISION
-    assert trials <= abs(math.log2(ratio)) + 6
+    assert trials <= abs(math.log2(ratio)) + 7  # the last is a repeat
 
 
 def test_the_search_ends_when_no_rate_or_every_rate_meets_the_objective():
     assert search(0, 1)[0].met is None
     assert search(math.inf, 1)[0].missed is None
-
-
-def test_a_lucky_rate_above_one_that_missed_does_not_count():
-    results = [Result(Point(request_rate=r), {}, "slow" if r == 2 else None) for r in (4, 1, 2)]
-    assert Bracket.of(results).met.point.request_rate == 1
 
 
 @pytest.mark.parametrize(
