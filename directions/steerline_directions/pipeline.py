@@ -20,6 +20,7 @@ from steerline_directions.extract.maths import Sets
 from steerline_directions.extract.options import ContrastOptions, ExtractOptions
 from steerline_directions.extract.summary import FILE_NAME, LayerSummary, Recipe, Summary
 from steerline_directions.stories import corpus
+from steerline_directions.stories.contrasts import read_contrast
 from steerline_directions.stories.taxonomy import Taxonomy
 from steerline_directions.vector import Vector
 
@@ -61,8 +62,7 @@ def extract(client: Client, output: Path, stories: Path | None = None, **given: 
         measured = {}
         with track("Directions ", len(layers)) as advance:
             for n in layers:
-                directions, measured[n] = _fit_layer(cache, texts, n, sets, split)
-                directions |= maths.groups_and_residuals(directions, taxonomy)
+                directions, measured[n] = _fit_layer(cache, texts, n, sets, split, taxonomy)
                 for name, number in randoms.items():
                     directions[name] = maths.random_direction(cache.width, seed, number, n)
                 for name, direction in directions.items():
@@ -97,8 +97,9 @@ def extract(client: Client, output: Path, stories: Path | None = None, **given: 
 def contrast(client: Client, output: Path, texts: Path, vector_id: str, **given: Any) -> Vector:
     """Make a vector from texts with a concept and without. The keywords are `ContrastOptions`."""
     options = ContrastOptions.parse(given)
-    method, pooling = options.method, options.pooling
-    towards, away = corpus.read_contrast(texts, options.positive)
+    sides = read_contrast(texts, options.positive, options.negative)
+    towards, away = sides.towards, sides.away
+    method, pooling = options.method, options.pooling or sides.pooling
     if method == "pca" and len(towards) != len(away):
         raise SteerlineError(
             f"PCA needs pairs, but {texts} has {len(towards)} texts on one side and {len(away)} "
@@ -124,17 +125,27 @@ def contrast(client: Client, output: Path, texts: Path, vector_id: str, **given:
 
 
 def _fit_layer(
-    cache: ActivationCache, texts: corpus.Corpus, layer: int, sets: Sets, split: validation.Split
+    cache: ActivationCache,
+    texts: corpus.Corpus,
+    layer: int,
+    sets: Sets,
+    split: validation.Split,
+    taxonomy: Taxonomy,
 ) -> tuple[maths.Directions, LayerSummary]:
     rows = cache.rows(texts.stories, layer)
     labels = np.array([story.label for story in texts.stories])
     components = maths.neutral_components(cache.rows(texts.neutral, layer))
-    accuracy, stability = validation.validate(rows, labels, components, sets, split)
-    return maths.fit_emotions(rows, labels, components, sets).directions, LayerSummary(
+    emotions = maths.fit_emotions(rows, labels, components, sets).directions
+    directions = emotions | maths.groups_and_residuals(emotions, taxonomy)
+    accuracy, stability, derived = validation.validate(
+        rows, labels, components, sets, split, taxonomy
+    )
+    return directions, LayerSummary(
         scale=maths.residual_norm(rows),
         components_removed=len(components),
         accuracy=accuracy,
         stability=stability,
+        derived_stability=derived,
     )
 
 
@@ -157,5 +168,5 @@ def _centring_sets(emotions: list[str], taxonomy: Taxonomy, recipe: Recipe) -> S
 def _run_hash(info: ServerInfo, passages: Sequence[corpus.Passage], *settings: object) -> str:
     digest = hashlib.sha256(to_json([info.fingerprint, settings]))
     for passage in passages:
-        digest.update(repr((passage.label, passage.text)).encode())
+        digest.update(repr((passage.label, passage.content)).encode())
     return digest.hexdigest()[:16]

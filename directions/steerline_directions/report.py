@@ -1,6 +1,7 @@
 """One HTML page on an extraction: its geometry, and how far to trust it."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -11,11 +12,10 @@ from numpy.typing import NDArray
 from steerline import SteerlineError
 from steerline.kit.report import Chart, Report, Section, Table
 from steerline.kit.report.page import write_page
-from steerline_directions.extract import figures, geometry
+from steerline_directions.extract import figures, findings, geometry
 from steerline_directions.extract.summary import FILE_NAME, Summary
 from steerline_directions.vector import Vector
 
-STABLE = 0.7  # the split-half cosine below which a report warns
 RECIPES = {
     "paper": "The paper recipe pools the first token too, and centres each set of emotions on its "
     "own mean.",
@@ -37,8 +37,13 @@ def write_report(
     layer = summary.default_layer if layer is None else layer
     if layer not in summary.layers:
         raise SteerlineError(f"Layer {layer} was not extracted; {list(summary.layers)} were.")
+    report = summarise(summary, path.parent, layer, lexicon)
+    return write_page(report, output or path.with_name(f"{summary.prefix}report.html"))
+
+
+def summarise(summary: Summary, folder: Path, layer: int, lexicon: Path | None = None) -> Report:
     derived = [*summary.config.groups, *summary.config.residuals]
-    units = {n: _direction(path.parent, summary, n, layer) for n in [*summary.stories, *derived]}
+    units = {n: _direction(folder, summary, n, layer) for n in [*summary.stories, *derived]}
     atlas = geometry.emotion_map({emotion: units[emotion] for emotion in summary.stories})
     emotions = sorted(atlas.points, key=lambda emotion: -atlas.points[emotion][0])
     ordered = {name: units[name] for name in emotions + derived}
@@ -47,9 +52,19 @@ def write_report(
         f"{sum(summary.stories.values()):,} stories of {len(emotions)} emotions and "
         f"{summary.neutral_stories} neutral ones, from {summary.source}."
     )
-    report = Report(
+    better = findings.better_layer(summary, layer)
+    charts = [
+        _stability_chart(summary, layer),
+        *[_layers_chart(summary, layer)] * (len(summary.layers) > 1),
+    ]
+    picture = charts.pop(0 if better is None else 1)
+    verdicts = judge_groups(summary, layer, units)
+    return Report(
         title="Emotion directions",
         subtitle=f"{summary.model.name} · layer {layer} · {summary.recipe} recipe",
+        headline=findings.headline(summary, layer),
+        picture=picture,
+        answers=_answers(summary, layer, verdicts),
         figures={
             f"held-out accuracy; chance is {1 / len(emotions):.0%}": f"{here.mean_accuracy:.0%}",
             "mean split-half cosine": f"{here.mean_stability:.2f}",
@@ -61,16 +76,72 @@ def write_report(
             _map(summary, atlas),
             _ratings(atlas, emotions, lexicon),
             _cosines(ordered),
-            *[_groups(summary, units)] * bool(derived),
-            _reliability(summary, layer, atlas, emotions),
+            *[_groups(summary, units, verdicts)] * bool(derived),
+            _reliability(summary, layer, atlas, emotions, charts),
         ],
     )
-    if here.mean_stability < STABLE:
-        report.warnings.append(
-            "Two halves of these stories give noticeably different directions. Write more with "
-            "`steerline directions stories` before resting a result on a single emotion."
+
+
+def _stability_chart(summary: Summary, layer: int) -> Chart:
+    caption = (
+        f"Each direction at layer {layer} is made twice, from two halves of the stories. It is "
+        f"stable if the two have a cosine of {findings.STABLE} or more, the dashed line."
+    )
+    cosines = findings.stability(summary, layer)
+    return Chart(caption, partial(figures.draw_stability, cosines), (10, 3.2))
+
+
+def _layers_chart(summary: Summary, layer: int) -> Chart:
+    caption = f"Every layer extracted. The grey band is layer {layer}, and the dashed line chance."
+    return Chart(caption, partial(figures.draw_layers, summary, layer), (10, 2.8))
+
+
+def judge_groups(summary: Summary, layer: int, units: Mapping[str, NDArray]) -> Table:
+    groups, cosines = summary.config.groups, findings.stability(summary, layer)
+    usual, rows = findings.mean_cosine(units, summary.stories), []
+    for name in [*groups, *summary.config.residuals]:
+        verdict, within = "stable", ""
+        if name in groups:
+            between = findings.mean_cosine(units, groups[name])
+            alike, within = between >= usual + findings.ALIKE, f"{between:+z.2f}"
+            verdict += (
+                ", and its members are alike"
+                if alike
+                else ", but its members have little in common"
+            )
+        if name not in cosines:
+            verdict = "not measured, so extract again"
+        elif cosines[name] < findings.STABLE or not findings.beats_chance(summary, layer):
+            verdict = "too noisy to rely on"
+        rows.append([name, f"{cosines[name]:+z.2f}" if name in cosines else "–", within, verdict])
+    note = (
+        f"An average pair of these emotions has a cosine of {usual:+z.2f}. A group's members are "
+        f"alike if theirs is higher by {findings.ALIKE}."
+    )
+    return Table("", ["Direction", "Split-half cosine", "Between members", "Verdict"], rows, note)
+
+
+def _answers(summary: Summary, layer: int, verdicts: Table) -> list[str]:
+    by_verdict = defaultdict(list)
+    for name, *_, verdict in verdicts.rows:
+        by_verdict[str(verdict)].append(f"`{name}`")
+    answers = [
+        f"{verdict.capitalize()}: {', '.join(names)}." for verdict, names in by_verdict.items()
+    ]
+    if (best := findings.better_layer(summary, layer)) is not None:
+        answers.append(
+            f"The vectors hold layer {best} too. To steer there by default, extract again with "
+            f"`--default-layer {best} --replace`. A layer that reads well may not steer best, so "
+            "try both."
         )
-    return write_page(report, output or path.with_name(f"{summary.prefix}report.html"))
+    if noisy := summary.stories.keys() & findings.noisy(summary, layer):
+        answers.append(
+            f"Of the {len(summary.stories)} emotions, two halves of the stories disagree about "
+            f"{len(noisy)}. More stories help: write them with `steerline directions stories`."
+        )
+    if len(summary.layers) == 1:
+        answers.append("No other layer was extracted. `extract --layers all` compares them.")
+    return answers
 
 
 def _map(summary: Summary, atlas: geometry.Map) -> Section:
@@ -110,7 +181,7 @@ def _cosines(units: Mapping[str, NDArray]) -> Section:
     return Section("Cosines", "", [Chart(caption, partial(figures.draw_cosines, units), (10, 9))])
 
 
-def _groups(summary: Summary, units: Mapping[str, NDArray]) -> Section:
+def _groups(summary: Summary, units: Mapping[str, NDArray], verdicts: Table) -> Section:
     text = " ".join(
         f"`{name}` is {residual.of} without {' and '.join(residual.without)}, and keeps "
         f"{units[name] @ units[residual.of]:.0%} of its length before rescaling."
@@ -123,19 +194,21 @@ def _groups(summary: Summary, units: Mapping[str, NDArray]) -> Section:
     ]
     note = (
         "A member's residual is the length of its unit direction less the group's mean: 0 if all "
-        "members are the same."
+        "members are the same. Unrelated members also have a fair cosine with their own mean."
     )
     header = ["Group", "Member", "Residual", "Cosine with group"]
-    return Section("Groups", text, [Table("", header, rows, note)])
+    return Section("Groups", text, [verdicts, Table("Members", header, rows, note, folded=True)])
 
 
-def _reliability(summary: Summary, layer: int, atlas: geometry.Map, emotions: list[str]) -> Section:
+def _reliability(
+    summary: Summary, layer: int, atlas: geometry.Map, emotions: list[str], charts: Sequence[Chart]
+) -> Section:
     parts, here = "topics" if summary.split_by == "topic" else "stories", summary.layers[layer]
     text = (
         f"Accuracy: directions are made without one fifth of the {parts}, and each story left out "
         "is given the emotion that it projects furthest along; every fifth takes a turn and every "
         "emotion weighs the same. Split-half: the cosine between an emotion's directions from two "
-        f"halves of the {parts}. `extract --layers all` compares layers."
+        f"halves of the {parts}."
     )
     shared = ["Held-out accuracy", "Split-half cosine"]
     layers = []
@@ -147,9 +220,8 @@ def _reliability(summary: Summary, layer: int, atlas: geometry.Map, emotions: li
         + [f"{value:+z.2f}" for value in (here.stability[e], *atlas.points[e])]
         for e in emotions
     ]
-    chart = Chart("The dashed line is chance.", partial(figures.draw_layers, summary), (10, 2.8))
     blocks: list[Table | Chart] = [
-        *[chart] * (len(layers) > 1),
+        *charts,
         Table("By layer", ["Layer", *shared, "Components removed", "Norm"], layers, folded=True),
         Table(f"At layer {layer}", ["Emotion", "Stories", *shared, "PC1", "PC2"], rows),
     ]

@@ -19,10 +19,11 @@ from pydantic import BaseModel, Json, ValidationError
 from steerline.errors import SteerlineError, explain
 from steerline.kit.files import write_atomically
 from steerline.wire import ModelInfo
-from steerline_directions.models import describe, mismatch
+from steerline_directions.models import describe, made_for, mismatch
 
 FORMAT_VERSION = 1
 NEGLIGIBLE = 1e-5  # a remainder this small a part of a float32 row is rounding, not a direction
+ALIKE = 0.05  # rows this close share a calibration, whose ends are known only to within a third
 
 
 class VectorError(SteerlineError):
@@ -132,6 +133,22 @@ class Vector:
             layers[n] = row * (other.norms[n] / (self.norms[n] or 1))
         return replace(self, layers=layers, provenance={**self.provenance, "norms": other.sha256})
 
+    def with_calibration_of(self, earlier: "Vector") -> "Vector":
+        """If it has none, and steers as `earlier` does. Two extractions differ by rounding."""
+        measured = earlier.provenance.get("calibration")
+        if (
+            "calibration" in self.provenance
+            or not isinstance(measured, dict)
+            or (self.default_layers, self.width) != (earlier.default_layers, earlier.width)
+            or any(
+                np.linalg.norm(self.layers[n] - earlier.layers[n]) > ALIKE * earlier.norms[n]
+                for n in self.default_layers
+            )
+        ):
+            return self
+        kept = measured | {"sha256": self.sha256}
+        return replace(self, provenance={**self.provenance, "calibration": kept})
+
     def to_bytes(self) -> bytes:
         metadata = {
             "format": "steerline-vector",
@@ -184,7 +201,7 @@ def _check_same_model(vectors: Sequence[Vector]) -> None:
     for vector, other in permutations(vectors, 2):
         if vector.width != other.width:
             raise VectorError(f"Cannot combine widths {vector.width} and {other.width}.")
-        if other.model and mismatch(vector, other.model):
+        if other.model and mismatch(vector, made_for(other, vector.model or ModelInfo())):
             models = " and ".join(describe(v.model or ModelInfo()) for v in (vector, other))
             raise VectorError(f"Cannot combine vectors made for different models: {models}.")
 
@@ -200,10 +217,17 @@ def _derived(
     method: str,
     **details: float,
 ) -> Vector:
-    models = [vector.model for vector in sources if vector.model]
-    model = max(models, key=lambda model: model.name is not None, default=None)
+    surest = max(sources, key=_how_well_known)
     provenance = {"method": method, "of": [vector.sha256 for vector in sources], **details}
-    return Vector(layers, defaults, model, provenance)
+    if hint := surest.provenance.get("model_hint"):
+        provenance["model_hint"] = hint
+    return Vector(layers, defaults, surest.model, provenance)
+
+
+def _how_well_known(vector: Vector) -> tuple[bool, bool, bool]:
+    """Its model: a name is surer than an architecture, and that than a hint."""
+    model, hinted = vector.model or ModelInfo(), "model_hint" in vector.provenance
+    return bool(model.name), bool(vector.model) and not hinted, hinted
 
 
 class _Metadata(BaseModel):

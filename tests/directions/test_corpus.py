@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 
 from steerline import SteerlineError
-from steerline_directions.stories.corpus import BUNDLED_STORIES, read_contrast, read_stories
+from steerline_directions.stories.contrasts import read_contrast
+from steerline_directions.stories.corpus import BUNDLED_STORIES, read_stories
 from steerline_directions.stories.taxonomy import Taxonomy
 from steerline_directions.stories.writing import names_emotion
 
@@ -79,14 +80,17 @@ def test_stories_without_neutral_ones_say_which_were_used(tmp_path):
 )
 def test_contrast_reads_the_same_in_every_layout(tmp_path, files):
     sides = read_contrast(save(tmp_path, files))
-    assert [[passage.text for passage in side] for side in sides] == [["a", "b"], ["c", "d"]]
+    assert [[passage.text for passage in side] for side in (sides.towards, sides.away)] == [
+        ["a", "b"],
+        ["c", "d"],
+    ]
 
 
 def test_sign_of_a_contrast_is_never_guessed(tmp_path):
     path = save(tmp_path, {"a.csv": "label,text\nformal,a\ncasual,b"})
     with pytest.raises(SteerlineError, match="--positive"):
         read_contrast(path)
-    assert read_contrast(path, "Casual")[0][0].text == "b"
+    assert read_contrast(path, "Casual").towards[0].text == "b"
 
 
 def test_bundled_corpus_covers_the_study_and_never_names_an_emotion():

@@ -55,3 +55,9 @@ def test_text_in_a_chart_stays_text():
     drawn = svg(Chart('"quoted"', lambda f: f.subplots().set_title(r"$\bad{$ <b>"), (8, 4)))
     assert r"$\bad{$ &lt;b&gt;" in drawn
     assert '"quoted"' not in drawn
+
+
+def test_a_first_version_summary_gets_a_headline_and_verdicts(folder):
+    page = write_report(folder).read_text()
+    assert "These directions are stable, and recognise 90%" in page
+    assert "Stable, and its members are alike: <code>good</code>" in page

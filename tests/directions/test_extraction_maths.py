@@ -67,8 +67,8 @@ def test_group_is_left_out_rather_than_made_from_some_of_its_members():
 
 def measures(rows):
     split = validation.split_stories(STORIES)
-    results = validation.validate(rows, LABELS, COMPONENTS, [EMOTIONS], split)
-    return [np.mean(list(result.values())) for result in results]
+    results = validation.validate(rows, LABELS, COMPONENTS, [EMOTIONS], split, Taxonomy())
+    return [np.mean(list(result.values())) for result in results[:2]]
 
 
 def test_validation_tells_signal_from_what_only_topics_share():

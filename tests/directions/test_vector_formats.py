@@ -8,7 +8,6 @@ import torch
 
 from steerline import Client, ModelInfo
 from steerline_directions.formats import export_vector, import_vectors
-from steerline_directions.formats.hints import settle_hint
 from steerline_directions.models import mismatch
 from steerline_directions.vector import Vector, VectorError
 
@@ -151,14 +150,18 @@ def test_import_for_another_model_is_refused_naming_both(steerline, tiny):
 def test_hint_is_accepted_by_its_own_architecture_and_no_other(tmp_path, hint, served):
     vector = import_vectors(write_gguf(tmp_path / "v.gguf", hint))[""]
     own, other = ModelInfo(architecture=served), ModelInfo(architecture="gemma2")
-    assert mismatch(vector, own) is mismatch(settle_hint(vector, own), own) is None
-    assert "gemma2" in mismatch(settle_hint(vector, other), other)
+    assert mismatch(vector, own) is None
+    assert "gemma2" in mismatch(vector, other)
 
 
 def test_mistral_takes_a_vector_that_llama_cpp_calls_llama(tmp_path):
     vector = import_vectors(write_gguf(tmp_path / "v.gguf", "llama"))[""]
     served = ModelInfo(architecture="mistral")
-    assert mismatch(settle_hint(vector, served), served) is None
+    own = Vector(vector.layers, model=served)
+    for made in (vector, Vector.from_bytes(vector.to_bytes()), 2 * vector, vector + own):
+        assert mismatch(made, served) is None
+        assert mismatch(made, ModelInfo(architecture="gemma2"))
+    assert mismatch(vector + own, ModelInfo(architecture="llama"))
 
 
 def test_all_puts_a_lone_row_at_every_layer_that_the_server_steers(steerline, tiny):

@@ -16,6 +16,7 @@ from steerline.kit.llm import DEFAULT_MODEL, Address, connect
 from steerline.kit.tables import read_table
 from steerline.kit.text import slug
 from steerline_directions import pipeline
+from steerline_directions.extract import findings
 from steerline_directions.extract.options import ContrastOptions, ExtractOptions
 from steerline_directions.stories import writing
 from steerline_directions.stories.taxonomy import DATA, Taxonomy
@@ -95,6 +96,7 @@ def extract(
         f"{layer.mean_accuracy:.0%} (chance {1 / emotions:.0%}), split-half cosine "
         f"{layer.mean_stability:.2f}, scale {layer.scale:.4g}."
     )
+    print(findings.headline(summary, summary.default_layer))
     _say_stored([summary.prefix + name for name in summary.vectors], output, options.push)
 
 
@@ -103,7 +105,7 @@ def extract(
 def contrast(
     options: ContrastOptions,
     texts: Annotated[
-        Path, typer.Argument(help="Columns positive and negative, or text and label.")
+        Path, typer.Argument(help="Pairs, labelled texts, A/B questions or a trait file.")
     ],
     vector_id: Annotated[str | None, typer.Option("--id", show_default="the file's name")] = None,
     output: Output = FOLDER,

@@ -16,6 +16,7 @@ from steerline.cli.options import ApiKey, Url, parse_layers
 from steerline.cli.terminal import note, plain
 from steerline.kit.files import write_atomically
 from steerline.wire import check_vector_id
+from steerline_directions import keep
 from steerline_directions.cli.calibrate import calibrate
 from steerline_directions.cli.options import Layers, Replace
 from steerline_directions.vector import Vector
@@ -170,7 +171,10 @@ def export(
     data = export_vector(vector, suffix, chosen)
     if output.exists() and not replace and output.read_bytes() != data:
         raise SteerlineError(f"{output} exists. Pass --replace to overwrite it.")
-    write_atomically(output, data)
+    if suffix == ".safetensors":
+        keep.save(output, Vector.from_bytes(data))
+    else:
+        write_atomically(output, data)
     print(output)
     if suffix != ".safetensors":
         written = sorted(chosen or vector.default_layers)
@@ -223,11 +227,7 @@ def _fetch(client: Client, source: str) -> Vector:
 
 def _push(client: Client, vectors: Mapping[str, Vector], replace: bool, any_model: bool) -> None:
     for name, vector in vectors.items():
-        if "model_hint" in vector.provenance:
-            from steerline_directions.formats.hints import settle_hint
-
-            vector = settle_hint(vector, client.info().model)
-        stored = client.push_vector(name, vector.to_bytes(), replace=replace, any_model=any_model)
+        stored = keep.push(client, name, vector, replace, any_model)
         print(f"{stored.id}  sha256:{stored.sha256}")
 
 
@@ -252,5 +252,5 @@ def _save(vectors: Mapping[Path, Vector], replace: bool) -> None:
             )
     for path, vector in vectors.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        vector.save(path)
+        keep.save(path, vector)
         print(path)

@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from steerline import Activation, Client, InvalidRequestError, SteerlineError
+from steerline import Client, InvalidRequestError, SteerlineError
 from steerline.cli.terminal import track
 from steerline.wire import Pooling
+from steerline_directions.extract.reading import Pooled, Reader
 from steerline_directions.stories.corpus import Passage
 
 _CALLS_IN_FLIGHT = 3  # so that the server has the next chunk when it finishes one
@@ -28,8 +29,7 @@ class ActivationCache:
     def __init__(
         self, client: Client, database: sqlite3.Connection, pooling: Pooling, skip_tokens: int
     ) -> None:
-        self._client, self._database = client, database
-        self._pooling, self._skip_tokens = pooling, skip_tokens
+        self._reader, self._database = Reader(client, pooling, skip_tokens), database
         info = client.info()
         self.width, self._model = info.model.width or 1, info.fingerprint
         database.execute(
@@ -45,7 +45,7 @@ class ActivationCache:
                 f"{path} holds the activations of a model with another fingerprint. Serve that "
                 "model to resume, or delete the file to start afresh."
             )
-        unique = {passage.text: passage for passage in passages}.values()
+        unique = {passage.content: passage for passage in passages}.values()
         wanted = [p for p in unique if not set(layers) <= set(self._stored_layers(p))]
         text_bytes = 4 * self.width * len(layers)
         needed = (text_bytes + 2048 * len(layers)) * len(wanted)  # SQLite's pages are part empty
@@ -58,9 +58,9 @@ class ActivationCache:
         with track("Activations", len(unique), len(unique) - len(wanted)) as advance:
             for chunk, results in self._fetch_all(wanted, layers, most):
                 rows = [
-                    (self._model, self._key(chunk[result.index]), layer, row.tobytes())
-                    for result in results
-                    for layer, row in result.layers.items()
+                    (self._model, self._key(passage), layer, row.tobytes())
+                    for passage, pooled in zip(chunk, results, strict=True)
+                    for layer, row in pooled.items()
                 ]
                 with self._database as database:
                     database.executemany("INSERT OR IGNORE INTO pooled VALUES (?, ?, ?, ?)", rows)
@@ -81,7 +81,7 @@ class ActivationCache:
 
     def _key(self, passage: Passage) -> bytes:
         return hashlib.sha256(
-            f"{self._pooling} {self._skip_tokens} {passage.text}".encode()
+            f"{self._reader.pooling} {self._reader.skip_tokens} {passage.content}".encode()
         ).digest()
 
     def _stored_layers(self, passage: Passage) -> list[int]:
@@ -90,9 +90,9 @@ class ActivationCache:
 
     def _fetch_all(
         self, passages: Sequence[Passage], layers: Sequence[int], most: int
-    ) -> Iterator[tuple[Sequence[Passage], list[Activation]]]:
+    ) -> Iterator[tuple[Sequence[Passage], list[Pooled]]]:
         """A chunk is a second's work at the rate so far, so that a slow server shows progress."""
-        calls: deque[tuple[Sequence[Passage], AsyncResult[list[Activation]]]] = deque()
+        calls: deque[tuple[Sequence[Passage], AsyncResult[list[Pooled]]]] = deque()
         size, sent, done, start = _FEWEST_TEXTS, 0, 0, time.perf_counter()
         with ThreadPool(_CALLS_IN_FLIGHT) as threads:  # unlike an executor's, Ctrl-C ends these
             while done < len(passages):
@@ -105,18 +105,13 @@ class ActivationCache:
                 done += len(chunk)
                 size = max(_FEWEST_TEXTS, int(done / (time.perf_counter() - start)))
 
-    def _fetch(self, chunk: Sequence[Passage], layers: Sequence[int]) -> list[Activation]:
+    def _fetch(self, chunk: Sequence[Passage], layers: Sequence[int]) -> list[Pooled]:
         try:
-            return self._client.activations(
-                [passage.text for passage in chunk],
-                layers=layers,
-                pooling=self._pooling,
-                skip_tokens=self._skip_tokens,
-            )
+            return self._reader.read(chunk, layers)
         except InvalidRequestError as error:
             if len(chunk) == 1:
                 raise SteerlineError(f"{chunk[0].where}: {error}") from None
-            for passage in sorted(chunk, key=lambda passage: -len(passage.text)):
+            for passage in sorted(chunk, key=lambda passage: -len(passage.content)):
                 self._fetch([passage], layers)  # to name the text at fault
             raise
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from steerline import Client, SteerlineError
 from steerline.wire import check_vector_id
+from steerline_directions import keep
 from steerline_directions.vector import Vector
 
 
@@ -34,8 +35,8 @@ class Destination:
 
     def store(self, vectors: Mapping[str, Vector]) -> None:
         for vector_id, vector in vectors.items():
-            vector.save(self._folder / f"{vector_id}.safetensors")
+            keep.save(self._folder / f"{vector_id}.safetensors", vector)
         if self._client:
             for vector_id, vector in vectors.items():
                 replace = self._replace or vector_id in self._ours
-                self._client.push_vector(vector_id, vector.to_bytes(), replace=replace)
+                keep.push(self._client, vector_id, vector, replace)

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from steerline.kit.report.charts import MUTED, PALETTE, RULE, colour
-from steerline_directions.extract import geometry
+from steerline_directions.extract import findings, geometry
 from steerline_directions.extract.summary import Summary
 
 _MOST_CELLS = 32  # a side; a larger matrix is drawn without its numbers
@@ -49,7 +49,18 @@ def draw_cosines(units: Mapping[str, NDArray], figure: Figure) -> None:
     figure.colorbar(image, shrink=0.4)
 
 
-def draw_layers(summary: Summary, figure: Figure) -> None:
+def draw_stability(cosines: Mapping[str, float], figure: Figure) -> None:
+    axes, names = figure.subplots(), sorted(cosines, key=lambda name: -cosines[name])
+    inks = [PALETTE[0 if cosines[name] >= findings.STABLE else 1] for name in names]
+    axes.bar(range(len(names)), [cosines[name] for name in names], 0.7, color=inks)
+    axes.axhline(findings.STABLE, color=MUTED, linestyle="--", linewidth=1)
+    axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")
+    axes.tick_params(axis="x", length=0, labelsize=min(9, 400 / len(names)))
+    axes.set(ylabel="Split-half cosine", ylim=(min(0, *cosines.values()), 1))
+    axes.margins(x=0.01)
+
+
+def draw_layers(summary: Summary, here: int, figure: Figure) -> None:
     measures: dict[str, list[float]] = {
         "Held-out accuracy": [layer.mean_accuracy for layer in summary.layers.values()],
         "Split-half cosine": [layer.mean_stability for layer in summary.layers.values()],
@@ -57,7 +68,7 @@ def draw_layers(summary: Summary, figure: Figure) -> None:
     }
     accuracy, _, removed = panels = figure.subplots(1, 3)
     for axes, (title, values) in zip(panels, measures.items(), strict=True):
-        axes.axvline(summary.default_layer, color=RULE, linewidth=4)
+        axes.axvline(here, color=RULE, linewidth=4)
         axes.plot(list(summary.layers), values, marker="o", markersize=3.5, clip_on=False)
         axes.set(title=title, xlabel="Layer", ylim=(min(0, *values), 1.1 * max(0.1, *values)))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))

@@ -45,6 +45,9 @@ class ExtractOptions(Placement):
 
 
 class ContrastOptions(Placement):
-    positive: str | None = _method(None, "The label to steer towards.")
+    positive: str | None = _method(None, "The label or column to steer towards.")
+    negative: str | None = _method(None, "And away from.", shown="the only other one")
     method: Literal["mean", "pca"] = _method("mean", "Of the pairs' differences.")
-    pooling: Literal["mean", "last"] = _method("mean", "Over a text's tokens.")
+    pooling: Literal["mean", "last"] | None = _method(
+        None, "Over a text's tokens.", shown="last for A/B and trait files, or else mean"
+    )

@@ -20,6 +20,7 @@ class LayerSummary(BaseModel):
     components_removed: int
     accuracy: dict[str, float]  # held out, by emotion
     stability: dict[str, float]  # split-half cosine, by emotion
+    derived_stability: dict[str, float] = {}  # likewise, by group and residual
 
     @property
     def mean_accuracy(self) -> float:

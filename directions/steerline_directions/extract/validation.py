@@ -9,8 +9,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from steerline_directions.extract.maths import Sets, fit_emotions
+from steerline_directions.extract.maths import Directions, Sets, fit_emotions, groups_and_residuals
 from steerline_directions.stories.corpus import Passage
+from steerline_directions.stories.taxonomy import Taxonomy
 
 FOLDS = 5
 
@@ -39,9 +40,14 @@ def split_stories(stories: Sequence[Passage]) -> Split:
 
 
 def validate(
-    rows: NDArray, labels: NDArray[np.str_], components: NDArray, sets: Sets, split: Split
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Each emotion's accuracy and stability.
+    rows: NDArray,
+    labels: NDArray[np.str_],
+    components: NDArray,
+    sets: Sets,
+    split: Split,
+    taxonomy: Taxonomy,
+) -> tuple[dict[str, float], dict[str, float], dict[str, float]]:
+    """Each emotion's accuracy and stability, and each group's and residual's stability.
 
     Accuracy is the share of its held-out stories that project furthest along its direction.
     Stability is the cosine between its directions from two halves of the stories.
@@ -55,7 +61,12 @@ def validate(
         right[held] = np.array(list(fit.directions))[scores.argmax(axis=1)] == labels[held]
     a, b = (fit_emotions(rows, labels, components, sets, split.halves == half) for half in (0, 1))
     accuracy = {emotion: float(right[labels == emotion].mean()) for emotion in a.directions}
-    return accuracy, {e: float(u @ b.directions[e]) for e, u in a.directions.items()}
+    derived = (groups_and_residuals(half.directions, taxonomy) for half in (a, b))
+    return accuracy, _cosines(a.directions, b.directions), _cosines(*derived)
+
+
+def _cosines(a: Directions, b: Directions) -> dict[str, float]:
+    return {name: float(a[name] @ b[name]) for name in a}
 
 
 def _shuffled(text: str) -> bytes:

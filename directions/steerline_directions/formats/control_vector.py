@@ -11,7 +11,7 @@ import numpy as np
 
 from steerline.wire import ModelInfo
 from steerline_directions.formats.contents import Contents, check_size
-from steerline_directions.formats.hints import hinted_model
+from steerline_directions.hints import hinted_model
 from steerline_directions.vector import Vector, VectorError
 
 _MAX_VALUES = 20_000  # in the header, where a layer takes 7

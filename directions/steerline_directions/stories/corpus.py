@@ -1,14 +1,14 @@
-"""The texts that directions are extracted from: stories, and contrasting texts."""
+"""Stories, and other labelled texts that directions are extracted from."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from steerline.errors import SteerlineError
-from steerline.kit.tables import MissingColumnError, Row, read_table
+from steerline.kit.tables import Row, read_table
+from steerline.kit.tables.rows import Columns
 from steerline.kit.text import encodable, slug
 from steerline_directions.stories.taxonomy import DATA
 
@@ -20,11 +20,6 @@ _LABEL = {
     "emotion": ["label", "emotions", "emotion_label", "feeling", "class", "side", "polarity"],
     "topic": ["theme", "scenario"],
 }
-_PAIR = {
-    "positive": ["pos", "positives", "positive_text", "positive_example", "chosen"],
-    "negative": ["neg", "negatives", "negative_text", "negative_example", "rejected"],
-}
-_SIDES = [("positive", "negative"), ("pos", "neg"), ("1", "0"), ("true", "false"), ("yes", "no")]
 
 
 @dataclass(frozen=True, order=True)
@@ -33,6 +28,12 @@ class Passage:
     text: str
     topic: str = ""
     where: str = field(default="", compare=False)  # file and line
+    turns: tuple[tuple[str, str], ...] = ()  # (role, text), if it goes through the chat template
+
+    @property
+    def content(self) -> str:
+        """All that the model is given, by which equal passages are known."""
+        return repr(self.turns) if self.turns else self.text
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Corpus:
 
 def read_stories(path: Path, neutral_path: Path | None = None) -> Corpus:
     """Sorted and without repeats, so that the order of a file's rows changes nothing."""
-    passages = _labelled(path)
+    passages = [passage for _, passage in labelled(path)]
     if neutral_path:
         for row in read_table(neutral_path, _TEXT, _LABEL, whole_files=True):
             if slug(row.text("emotion", NEUTRAL)) != NEUTRAL:
@@ -79,43 +80,9 @@ def read_stories(path: Path, neutral_path: Path | None = None) -> Corpus:
     return Corpus(stories, neutral, notes)
 
 
-def read_contrast(path: Path, positive: str | None = None) -> tuple[list[Passage], list[Passage]]:
-    """The texts to steer towards and away from: two columns, or one with a label of two values."""
-    try:
-        rows = read_table(path, _PAIR, {"prompt": ["question"]})
-        passages = [passage for row in rows for passage in _sides(row)]
-    except MissingColumnError as no_pairs:
-        try:
-            passages = _labelled(path)
-        except MissingColumnError:
-            raise SteerlineError(
-                f"{no_pairs} Give the columns 'positive' and 'negative', or 'text' and 'label'."
-            ) from None
-    first = {passage.label: passage.where for passage in reversed(passages)}
-    if len(first) != 2:
-        found = "; ".join(f"{label!r:.70} ({first[label]})" for label in sorted(first)[:4])
-        raise SteerlineError(f"A contrast needs exactly two labels. Found {found}.")
-    towards = slug(positive or next((a for a, b in _SIDES if first.keys() == {a, b}), ""))
-    if towards not in first:
-        raise SteerlineError(
-            f"{path} has the labels {' and '.join(map(repr, sorted(first)))}. Say which one to "
-            "steer towards with --positive."
-        )
-    return [p for p in passages if p.label == towards], [p for p in passages if p.label != towards]
-
-
-def _sides(row: Row) -> Iterable[Passage]:
-    prompt = row.text("prompt")
-    for side in _PAIR:
-        cell = row.values[side]  # a whole side, in {"positive": [...], "negative": [...]}
-        for text in cell if isinstance(cell, list) else [cell]:
-            if not isinstance(text, str):
-                raise row.error(f"{side!r} must be text, or a list of texts.")
-            yield Passage(side, _as_typed(f"{prompt}\n{text}".strip()), where=row.where)
-
-
-def _labelled(path: Path) -> list[Passage]:
-    rows = _rows(path)
+def labelled(path: Path, optional: Columns | None = None) -> list[tuple[Row, Passage]]:
+    """Texts with their labels, each with its row, which holds any `optional` columns."""
+    rows = _rows(path, {**_LABEL, **(optional or {})})
     labelled_files = {row.path for row in rows if "emotion" in row.values}
     declared = {slug(row.text("emotion")) for row in rows} - {""}
     passages = []
@@ -128,15 +95,15 @@ def _labelled(path: Path) -> list[Passage]:
             raise row.error("other files have labels and this has none. Add them, or move it away.")
         if not re.fullmatch("[a-z0-9_]{1,48}", label):
             raise row.error(f"{given or label!r:.70} is no label. Use up to 48 of a-z, 0-9 and _.")
-        passages.append(_passage(row, label))
+        passages.append((row, _passage(row, label)))
     return passages
 
 
 def _passage(row: Row, label: str) -> Passage:
-    return Passage(label, _as_typed(row.text("text")), slug(row.text("topic")), row.where)
+    return Passage(label, as_typed(row.text("text")), slug(row.text("topic")), row.where)
 
 
-def _as_typed(text: str) -> str:
+def as_typed(text: str) -> str:
     """Editors' no-break spaces and split accents look the same, but make other tokens."""
     return encodable(unicodedata.normalize("NFC", text).replace("\xa0", " "))
 
@@ -150,9 +117,9 @@ def _label_from_path(file: Path, root: Path) -> str:
     return slug(file.stem)
 
 
-def _rows(path: Path) -> list[Row]:
+def _rows(path: Path, optional: Columns) -> list[Row]:
     """In a folder a text file is one story, unless it is all there is of its label (happy.txt)."""
-    rows = read_table(path, _TEXT, _LABEL, whole_files=True)
+    rows = read_table(path, _TEXT, optional, whole_files=True)
     label = {file: _label_from_path(file, path) for file in {row.path for row in rows}}
     counts = Counter(label[row.path] for row in rows)
     split = []
@@ -166,5 +133,5 @@ def _rows(path: Path) -> list[Row]:
                 "one line, or in a file of its own."
             )
         else:
-            split += read_table(row.path, _TEXT, _LABEL)
+            split += read_table(row.path, _TEXT, optional)
     return split

@@ -6,11 +6,13 @@ architecture, which is spelled differently and may cover several types. People w
 """
 
 import re
-from dataclasses import replace
 
 from steerline.wire import ModelInfo
-from steerline_directions.models import family
-from steerline_directions.vector import Vector
+
+
+def family(architecture: str) -> str:
+    """Gemma 3's text model and its multimodal wrapper have the same blocks."""
+    return architecture.lower().removesuffix("_text")
 
 
 def _letters(name: str) -> str:
@@ -48,11 +50,5 @@ def hinted_model(hint: str) -> ModelInfo | None:
     return ModelInfo(architecture=first) if names_one else None
 
 
-def settle_hint(vector: Vector, served: ModelInfo) -> Vector:
-    """With the served architecture if its hint covers that, or else with the hint's own."""
-    hint, model = vector.provenance.get("model_hint"), vector.model or ModelInfo()
-    if not isinstance(hint, str) or not served.architecture:
-        return vector
-    covered = _letters(served.architecture) in map(_letters, [hint, *_types(hint)])
-    architecture = served.architecture if covered else model.architecture or hint[:128]
-    return replace(vector, model=model.model_copy(update={"architecture": architecture}))
+def covers(hint: str, architecture: str) -> bool:
+    return _letters(architecture) in map(_letters, [hint, *_types(hint)])
