@@ -63,6 +63,8 @@ def test_an_item_with_several_other_answers_gives_a_pair_for_each(tmp_path):
     )
     assert texts(sides.towards) == [[QUESTION, "(A"]] * 2
     assert texts(sides.away) == [[QUESTION, "(B"], [QUESTION, "(C"]]
+    with pytest.raises(SteerlineError, match=r"item 2: .* no 'question'"):
+        read_contrast(save(tmp_path, [*AB, AB[0] | {"question": ""}]))
     with pytest.raises(SteerlineError, match="item 1: both answers"):
         read_contrast(save(tmp_path, [AB[0] | {"answer_not_matching_behavior": "(A)"}]))
 

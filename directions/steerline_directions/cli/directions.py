@@ -19,6 +19,7 @@ from steerline_directions import pipeline
 from steerline_directions.extract import findings
 from steerline_directions.extract.options import ContrastOptions, ExtractOptions
 from steerline_directions.stories import writing
+from steerline_directions.stories.corpus import as_typed
 from steerline_directions.stories.taxonomy import DATA, Taxonomy
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Go from stories to vectors.")
@@ -141,7 +142,7 @@ def _items(value: str, column: str) -> list[str]:
         items = [row.text(column) for row in rows]
     else:
         items = [item.strip() for item in value.split(",")]
-    if not (unique := {slug(item): item for item in items if slug(item)}):
+    if not (unique := {slug(item): as_typed(item) for item in items if slug(item)}):
         raise typer.BadParameter(f"--{column}s names no {column}.")
     return list(unique.values())
 

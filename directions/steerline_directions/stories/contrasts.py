@@ -65,8 +65,9 @@ def _any_layout(path: Path, positive: str | None, negative: str | None) -> Read:
         except MissingColumnError as error:
             missing = error
     raise SteerlineError(
-        f"{missing} Give the columns 'positive' and 'negative', or 'text' and 'label', or name "
-        "your own with --positive and --negative."
+        f"{missing} Give the columns 'positive' and 'negative', or name your own with --positive "
+        "and --negative. Labelled texts need 'text' and 'label', and A/B items need "
+        f"{' and '.join(map(repr, _ANSWERS))}."
     )
 
 
@@ -107,7 +108,9 @@ def _pairs(path: Path, named: dict[str, str]) -> Read:
 def _questions(path: Path) -> Read:
     """A/B items. An answer is cut after its letter, "(A", which is then the token that is read."""
     passages = []
-    for row in read_table(path, _ANSWERS | _PROMPT, _SYSTEM):
+    for row in read_table(path, _ANSWERS, _PROMPT | _SYSTEM):
+        if not row.text("prompt"):
+            raise row.error("it has answers but no 'question'. Add one or delete the row.")
         for answers in product(*map(row.texts, _ANSWERS)):
             cut = [answer.rstrip(")].") or answer for answer in answers]
             if cut[0] == cut[1]:
