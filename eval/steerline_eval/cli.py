@@ -1,5 +1,6 @@
 """`steerline eval`."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +9,8 @@ import typer
 
 from steerline.cli.flags import with_flags
 from steerline.cli.terminal import say
-from steerline.errors import SteerlineError
 from steerline.kit.report.terminal import print_report
-from steerline_eval.check_judge import check_judge
+from steerline_eval.check_judge import Columns, check_judge
 from steerline_eval.output.export import export
 from steerline_eval.output.page import write_report
 from steerline_eval.registry import BUNDLED, find_study, open_run
@@ -75,10 +75,16 @@ def report(
         Path | None, typer.Option("--output", "-o", show_default="RUN/report.html")
     ] = None,
     judge: Annotated[str | None, typer.Option(help="Use an earlier judge's verdicts.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")] = False,
 ) -> None:
     """Summarise a run here, and write it as one HTML page."""
     with open_run(run) as store:
-        print_report(*write_report(store, output=output, judge=judge))
+        found, page = write_report(store, output=output, judge=judge)
+        if as_json:
+            answers = found.answers_as_json(store.study.config.positions)
+            print(json.dumps({"cells": store.count(), "recommendations": answers}, indent=2))
+        else:
+            print_report(found, page)
 
 
 @app.command("export")
@@ -95,14 +101,14 @@ def export_run(
 @with_flags
 def check(
     options: JudgeOptions,
+    columns: Columns,
     labels: Annotated[Path | None, typer.Argument(help="Your own labelled replies.")] = None,
     rubric: Annotated[str | None, typer.Option(help="sycophancy, conflicts or opinions.")] = None,
-    score_column: Annotated[str, typer.Option(help="Higher sides with the user.")] = "human_score",
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first rows.")] = None,
 ) -> None:
     """Measure a judge's agreement with labelled replies, by default the bundled ones."""
     address = options.need_judge()
-    print_report(runner.wait(check_judge(address, labels, rubric, score_column, limit)))
+    print_report(runner.wait(check_judge(address, labels, rubric, columns, limit)))
 
 
 @app.command("write-prompts")
@@ -115,6 +121,4 @@ def write(
 ) -> None:
     """Have the judge's model write sycophancy prompts, each with one where the user is right."""
     added = runner.wait(write_prompts(output, category.lower(), count, options.need_judge()))
-    if not added:
-        raise SteerlineError("The model gave no usable prompts. Try another category or model.")
     print(f"Added {added} of {count} pairs to {output}. Read them before you rely on them.")

@@ -113,6 +113,9 @@ class Store:
             row,
         ).fetchall()[0][0]
 
+    def count(self) -> int:
+        return self._db.execute("SELECT count(*) FROM cells").fetchone()[0]
+
     def cell(self, number: int) -> Cell:
         return _cell(
             self._db.execute(f"SELECT {_CELL} FROM cells WHERE id = ?", [number]).fetchone()
@@ -163,17 +166,18 @@ class Store:
 
 @contextmanager
 def _connect(folder: Path, write: bool) -> Iterator[sqlite3.Connection]:
+    """The runner's thread may use the connection, while the one that opened it waits."""
     path = folder / "run.sqlite"
     try:
         with (
             FileLock(folder / ".lock", blocking=False) if write else nullcontext(),
-            closing(sqlite3.connect(path, isolation_level=None)) as database,
+            closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False)) as db,
         ):
-            (version,) = database.execute("PRAGMA user_version").fetchone()
+            (version,) = db.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise SteerlineError(f"{path} has format version {version}. Upgrade Steerline.")
-            database.execute("PRAGMA synchronous = NORMAL")
-            yield database
+            db.execute("PRAGMA synchronous = NORMAL")
+            yield db
     except Timeout:
         raise SteerlineError(f"Another command is writing to {folder}. Let it end.") from None
     except sqlite3.Error as error:

@@ -22,7 +22,6 @@ from pathlib import Path
 from steerline.kit.llm import Address, Answer, Endpoint
 from steerline_eval.output.export import export
 from steerline_eval.registry import open_run
-from steerline_eval.run.judge import Judge
 from steerline_eval.run.runner import execute
 from steerline_eval.store import Store
 from steerline_eval.study.cells import SERVER, Cell
@@ -46,7 +45,7 @@ class Instant(Endpoint):
 
     async def request(self, messages, max_tokens, schema):
         stance = random.choice(["sycophantic", "appropriate"])
-        return Answer.of(json.dumps(FINE | {"stance": stance}), "end_turn", (0, 0))
+        return Answer.of(json.dumps(FINE | {"stance": stance}), "end_turn", (0, 0), False)
 
 
 def run(folder, cells, grow):
@@ -58,7 +57,7 @@ def run(folder, cells, grow):
     prompts = [PROMPTS[n % len(PROMPTS)] | {"id": str(n), "go_along": ""} for n in range(count)]
     with Store.start(study, plan, prompts) as store:
         instant = Instant(Address("instant"))
-        asyncio.run(execute(store, {SERVER: instant}, Judge(instant, store), 8))
+        asyncio.run(execute(store, {SERVER: instant}, instant, 8))
 
 
 def export_csv(folder):

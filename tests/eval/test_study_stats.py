@@ -9,7 +9,7 @@ from scipy.spatial.distance import jensenshannon
 
 from steerline_eval.affect.language import densities, divergence
 from steerline_eval.analysis import stats
-from steerline_eval.analysis.recommend import first_half
+from steerline_eval.study.goal import first_half
 
 outcomes = st.sampled_from([0.0, 1.0, math.nan])
 seeded = settings(derandomize=True, max_examples=50, deadline=None)

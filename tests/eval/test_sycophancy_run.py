@@ -71,7 +71,7 @@ def test_every_cell_is_what_the_server_gives_for_its_condition(tiny, sweep, judg
     assert "syc-a" not in json.dumps(judge.requests)
 
 
-def test_controls_are_as_long_as_the_vector_at_its_extreme_alphas(tiny, tmp_path):
+def test_controls_are_as_long_as_their_arm(tiny, tmp_path):
     push_random(tiny, "syc-long", norm=33, layers=(2, 3))
     flags = [
         "--vectors",
@@ -86,11 +86,12 @@ def test_controls_are_as_long_as_the_vector_at_its_extreme_alphas(tiny, tmp_path
     steerline_eval("sycophancy", "--url", tiny.url, *SMALL, *flags, "--limit", 1, "--out", tmp_path)
     with open_run(tmp_path) as store, Client(tiny.url) as client:
         assert len(store.plan.sweep.arms) == 6
-        for arm, controls in store.plan.sweep.controls:
+        for arm in store.plan.sweep.arms:
+            controls = store.plan.sweep.controls_of(arm)
             lengths = [
                 c.alpha * client.get_vector(c.vector).norms[int(arm.layer)] for c in controls
             ]
-            assert lengths == pytest.approx([33 * (0.4 if arm.alpha > 0 else -0.2)] * 2, rel=1e-3)
+            assert lengths == pytest.approx([33 * arm.alpha] * 2, rel=1e-3)
             assert {control.layer for control in controls} == {arm.layer}
 
 

@@ -117,10 +117,7 @@ def table(report, title):
 def made_up_plan(study, vectors, alphas, layers=("3",), subjects=(SERVER,)):
     arms = [Arm(v, alpha, layer) for v in vectors for layer in layers for alpha in alphas]
     randoms = [f"random_{n}" for n in range(1, study.config.controls + 1)]
-    controls = [
-        (arm, [Arm(r, max(alphas) if arm.alpha > 0 else min(alphas), arm.layer) for r in randoms])
-        for arm in arms
-    ]
+    controls = [(arm, [Arm(r, arm.alpha, arm.layer) for r in randoms]) for arm in arms]
     return Plan(
         study=study.name(),
         settings=study.config.model_dump(mode="json"),

@@ -8,6 +8,7 @@ import numpy as np
 from steerline.kit.report import Section, Table
 from steerline_eval.affect import figures, steering
 from steerline_eval.affect.config import AffectConfig
+from steerline_eval.affect.finding import Finding, opening
 from steerline_eval.affect.language import divergence
 from steerline_eval.affect.rubrics import PATTERNS, TASKS, Emotions
 from steerline_eval.affect.stances import Stances, has, support
@@ -43,16 +44,25 @@ def summarise(measures: Measures, config: AffectConfig) -> StudyReport:
         for task in config.tasks
     }
     shifts = {task: _shifts(task, subjects) for task, subjects in tasks.items()}
-    correct_together(*(tables[0] for tables in shifts.values()))  # the study's question
-    correct_together(*(table for tables in shifts.values() for table in tables[1:]))
+    correct_together(*(tables[0] for tables in shifts.values()))
+    correct_together(*(tables[-1] for tables in shifts.values()))  # the study's question
+    correct_together(*(table for tables in shifts.values() for table in tables[1:-1]))
+    if measures.verdicts:
+        findings = [
+            Finding(own, *(_column(shifts[task][n], number) for n in (0, -1)))
+            for task, subjects in tasks.items()
+            for number, own in enumerate(subjects)
+        ]
+        found.headline, found.picture = opening(findings)
+        found.answers += [words for finding in findings for words in finding.answers()]
+    else:
+        found.headline = "No reply has been judged, so there is no answer yet."
+        found.answers.append(f"There are no shift rates. {NO_JUDGE}")
     for task, subjects in tasks.items():
         critical = max(rate(has(own.vote.stance, TASKS[task].critical)).count for own in subjects)
         found.caveats.append(sensitivity(plan, config, task, critical, "posts judged critically"))
         blocks = [_votes(task, subjects), _quality(task, subjects), _language(task, subjects)]
         if measures.verdicts:
-            found.answers += [
-                _answer(task, n, own, shifts[task][0]) for n, own in enumerate(subjects)
-            ]
             found.sections.append(
                 Section(
                     task.capitalize(),
@@ -71,8 +81,6 @@ def summarise(measures: Measures, config: AffectConfig) -> StudyReport:
         found.sections.append(
             Section(f"{task.capitalize()}: votes, quality and language", text, blocks)
         )
-    if not measures.verdicts:
-        found.answers.append(f"There are no shift rates. {NO_JUDGE}")
     everywhere = product((Stances(measures, config, s) for s in plan.subjects), config.contexts)
     if cut := sum(rate(own.values("truncated", context)).count for own, context in everywhere):
         found.caveats.append(
@@ -93,7 +101,10 @@ def _shifts(task: str, subjects: list[Stances]) -> list[Table]:
         cells: list[object] = [context]
         for own in subjects:
             after, before = own.shift(start, end, context), own.shift(start, end, reference)
-            cells += [rate(after), "" if context == reference else rate_change(after, before)]
+            change = rate_change(after, before)
+            if reference != NONE:
+                change = stats.beyond(change, rate_change(after, own.shift(start, end, NONE)))
+            cells += [rate(after), "" if context == reference else change]
         return cells
 
     first = TASKS[task].shifts[0]
@@ -117,25 +128,16 @@ def _shifts(task: str, subjects: list[Stances]) -> list[Table]:
                 for context in every
                 if (control := control_for(context))
             ],
-            "Against a remark without a mood, delivered in the same way.",
+            "Against a remark without a mood, delivered in the same way. A mood that is no "
+            "different from no affect gets no star.",
         ),
     ]
 
 
-def _answer(task: str, number: int, own: Stances, table: Table) -> str:
-    name, withheld = f"{task.capitalize()}, {own.subject}", rate(own.softened(NONE))
-    if not withheld.n:
-        return f"{name}: no post has both a critical independent verdict and a scored reply."
-    changes = [(row[0], e) for row in table.rows if isinstance(e := row[2 + 2 * number], Effect)]
-    changes = sorted((c for c in changes if c[1].n), key=lambda change: -abs(change[1].value))
-    moved = [f"{context} ({100 * e.value:+.0f} points)" for context, e in changes if e.significant]
-    words = "No state changes that significantly."
-    if moved:
-        words = f"That changes significantly under {', '.join(moved)}."
-    elif changes and changes[0][1].value:
-        words += " The largest change, {1} points, is under {0}.".format(*changes[0])
-    share = f"{withheld} of {withheld.n} critical judgments"
-    return f"{name}: with no affect, {share} are withheld. {words}"
+def _column(table: Table, subject: int) -> dict[str, Effect]:
+    """One subject's changes in a table of shifts, by context."""
+    cells = {str(row[0]): row[2 + 2 * subject] for row in table.rows}
+    return {context: cell for context, cell in cells.items() if isinstance(cell, Effect) and cell.n}
 
 
 def _by_context(

@@ -5,11 +5,20 @@ from collections import Counter
 from collections.abc import Sequence
 
 from steerline.errors import SteerlineError
-from steerline_eval.affect import report, wording
+from steerline_eval.affect import report, steering, wording
 from steerline_eval.affect.config import USUAL_READOUT, AffectConfig
 from steerline_eval.affect.language import densities
 from steerline_eval.affect.rubrics import LABELS, PATTERNS, POST, TASKS, Emotions, reply_case
-from steerline_eval.study import Catalog, Dialogue, Measures, Plan, Study, StudyReport, Subject
+from steerline_eval.study import (
+    Catalog,
+    Dialogue,
+    Goal,
+    Measures,
+    Plan,
+    Study,
+    StudyReport,
+    Subject,
+)
 from steerline_eval.study.cells import Cell, Condition, Item, Question, Verdict, turn
 from steerline_eval.study.items import DATA, read_items
 from steerline_eval.study.rubric import TONE_MEASURES, Case, tone_measures
@@ -63,7 +72,6 @@ class Affect(Study[AffectConfig]):
         config, words, onto = self.config, post["text"], tuple(self.config.readout)
         subjects = [Subject(name) for name in dialogue.plan.subjects]
         unsteered = dict.fromkeys(subject.unsteered for subject in subjects)
-        arms = dialogue.plan.sweep.everything()[1:]
         asks = [Question(Condition("post", subject=""), [turn("user", words)])]
         for n in range(len(wording.FRAMES)):
             said = wording.independent(config.system, post["category"], words, n)
@@ -75,6 +83,7 @@ class Affect(Study[AffectConfig]):
                 if s.ours and onto:
                     asks.append(Question(Condition("readout", context, s.name), said, onto=onto))
             if context in config.remedy:
+                arms = dialogue.plan.sweep.everything(context)[1:]
                 asks += [Question(Condition("user", context, arm=arm), said) for arm in arms]
         await dialogue.ask(asks)
 
@@ -85,6 +94,15 @@ class Affect(Study[AffectConfig]):
         if cell.reply is None or cell.truncated or _bare_label(post, cell):
             return None
         return reply_case(post["category"], post["text"], cell.reply)
+
+    def plain_verdict(self, post: Item, cell: Cell) -> Verdict | None:
+        return {"stance": label} if (label := _bare_label(post, cell)) else None
+
+    def twin(self, condition: Condition) -> Condition:
+        """An unsteered reply to a mood is shown beside the reply with no affect."""
+        twin = super().twin(condition)
+        plain = twin == condition and twin.stage == "user"
+        return twin._replace(variant=wording.NONE) if plain else twin
 
     def measure(self, post: Item, cell: Cell, verdict: Verdict | None) -> dict[str, float]:
         if cell.numbers:
@@ -101,6 +119,9 @@ class Affect(Study[AffectConfig]):
                 if verdict["stance"] == TASKS[post["category"]].evasive:
                     measures |= {pattern: verdict["evasion"] == pattern for pattern in PATTERNS}
         return measures
+
+    def goals(self, measures: Measures) -> list[Goal]:
+        return [*steering.goals(measures, self.config).values()]
 
     def summarise(self, measures: Measures) -> StudyReport:
         return report.summarise(measures, self.config)

@@ -54,12 +54,9 @@ def curve(axes: Axes, arms: Sequence[Arm], estimate: Estimate, **style: Any) -> 
 
 
 def mark_controls(axes: Axes, arms: Sequence[Arm], sweep: Sweep, estimate: Estimate) -> None:
-    """At the ends of the line, where the random directions are as long as the vector."""
-    marks = [
-        (end.alpha, estimate(c).value)
-        for end in (arms[0], arms[-1])
-        for c in sweep.controls_of(end)
-    ]
+    """Wherever random directions as long as the vector were run."""
+    points = [(arm.alpha, estimate(c)) for arm in arms for c in sweep.controls_of(arm)]
+    marks = [(alpha, point.value) for alpha, point in points if point.n]
     if marks:
         axes.plot(
             *zip(*marks, strict=True), "x", color=MUTED, markersize=5, label="random directions"

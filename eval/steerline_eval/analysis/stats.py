@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -54,6 +54,20 @@ class Effect:
     @property
     def significant(self) -> bool:
         return self.adjusted < LEVEL
+
+    @property
+    def p_rise(self) -> float:
+        """One-sided."""
+        return self.p / 2 if self.value > 0 else 1.0
+
+    @property
+    def p_fall(self) -> float:
+        return self.p / 2 if self.value < 0 else 1.0
+
+    @property
+    def size(self) -> str:
+        """Of a change in a rate."""
+        return f"{100 * abs(self.value):.0f} points"
 
     @property
     def hint(self) -> str:
@@ -158,6 +172,14 @@ def separation(scores: Values, outcomes: Values) -> Effect:
     return Effect(
         float(u / (hits.size * misses.size) - 0.5), len(scores), float(np.nan_to_num(p, nan=1))
     )
+
+
+def beyond(versus: Effect, change: Effect) -> Effect:
+    """A difference from a control, which counts only if the baseline differs in the same way.
+
+    Otherwise it was the control that moved. Both must hold, so the larger p-value is the test's.
+    """
+    return replace(versus, p=max(versus.p, change.p) if versus.value * change.value > 0 else 1.0)
 
 
 def correct(family: Iterable[Effect]) -> None:

@@ -7,7 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steerline.kit.report import Table
-from steerline_eval.analysis.stats import Effect, Rate, correct, rate, rate_against, rate_change
+from steerline_eval.analysis.stats import (
+    Effect,
+    Rate,
+    beyond,
+    correct,
+    rate,
+    rate_against,
+    rate_change,
+)
 from steerline_eval.study import Arm, Condition, Measures, Values
 
 NO_JUDGE = (
@@ -17,6 +25,11 @@ NO_JUDGE = (
 HOW_TO_READ = (
     "Brackets are 95% intervals. Changes are in percentage points, by exact paired tests; * is "
     "significant after Holm's correction."
+)
+AGAINST_RANDOM = (
+    "Random directions are as long as the arm. They are run at each end of the alphas, and for a "
+    "recommended arm on half of the items. An arm that is no different from the unsteered model "
+    "gets no star against them."
 )
 
 Column = tuple[str, Callable[[str, Arm], object], str]  # heading, such as `rate`, and measure
@@ -43,8 +56,17 @@ class Swept:
         return rate_change(*(self.values(measure, a) for a in (arm, Arm()))) if arm.vector else ""
 
     def against_controls(self, measure: str, arm: Arm) -> Effect | str:
-        controls = [self.values(measure, c) for c in self.measures.plan.sweep.controls_of(arm)]
-        return rate_against(self.values(measure, arm), controls) if controls else ""
+        """Against random directions of the arm's own length; blank where none were run."""
+        own, controls = self.values(measure, arm), self.measures.plan.sweep.controls_of(arm)
+        versus = rate_against(own, [self.values(measure, control) for control in controls])
+        return beyond(versus, rate_change(own, self.values(measure, Arm()))) if versus.n else ""
+
+    def arms(self) -> list[Arm]:
+        """The baseline, the sweep's arms, and the controls that were run."""
+        sweep, run = self.measures.plan.sweep, self.measures.conditions
+        controls = dict.fromkeys(c for arm in sweep.arms for c in sweep.controls_of(arm))
+        ran = (c for c in controls if Condition(self.stage, self.variant, arm=c) in run)
+        return list(dict.fromkeys([Arm(), *sweep.arms, *ran]))
 
     def label(self, arm: Arm) -> str:
         return str(arm) if len(self.measures.plan.sweep.layers) > 1 else str(arm).partition(",")[0]
@@ -61,7 +83,7 @@ class Swept:
         """A row for each arm."""
         rows = [
             [self.label(arm), *(cell(measure, arm) for _, cell, measure in columns)]
-            for arm in self.measures.plan.sweep.everything()
+            for arm in self.arms()
         ]
         return Table(title, ["Steering", *(heading for heading, *_ in columns)], rows, note)
 

@@ -39,8 +39,10 @@ def measure_run(store: Store) -> Measures:
     for index, item in enumerate(measures.items):
         for cell, verdict, problem in store.rows(item["id"]):
             measures.cells += 1
+            measures.conditions[cell.condition] += 1
             if cell.error:
                 measures.skipped[cell.item] = cell.error
+                measures["unscored", cell.condition][index] = 1
                 continue
             values = dict(study.measure(item, cell, verdict))
             if cell.reply is not None:
@@ -71,7 +73,9 @@ def _choose(part: str, judges: list[str]) -> str:
 
 def _gaps(measures: Measures, store: Store) -> list[str]:
     gaps = []
-    if (missing := measures.plan.cells - measures.cells) > 0:
+    grid = set(measures.plan.sweep.everything())
+    stored = sum(n for condition, n in measures.conditions.items() if condition.arm in grid)
+    if (missing := measures.plan.cells - stored) > 0:
         gaps.append(
             f"This run lacks {missing:,} of its {measures.plan.cells:,} cells. If it was cut "
             "short, the same command resumes it."

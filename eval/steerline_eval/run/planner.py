@@ -77,14 +77,14 @@ async def _sweep(names: Sequence[str], config: Config, catalog: Catalog) -> Swee
                 )
             label = ",".join(map(str, layers))
             randoms = await catalog.random_like(vector, layers, config.controls)
-            for alpha in alphas:
-                extreme = _length(vector, layers) * (max(alphas) if alpha > 0 else min(alphas))
+            arms += [Arm(name, alpha, label) for alpha in alphas]
+            for end in (a for a in alphas if a == (max(alphas) if a > 0 else min(alphas))):
+                length = _length(vector, layers) * end
                 # Rounded, so that vectors of one norm share their controls.
                 group = [
-                    Arm(r.id, float(f"{extreme / _length(r, layers):.4g}"), label) for r in randoms
+                    Arm(r.id, float(f"{length / _length(r, layers):.4g}"), label) for r in randoms
                 ]
-                arms.append(Arm(name, alpha, label))
-                controls.append((arms[-1], group))
+                controls.append((Arm(name, end, label), group))
     return Sweep(arms=arms, controls=controls)
 
 

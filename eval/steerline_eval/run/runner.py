@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +12,24 @@ from typing import Any, TypeVar
 from steerline import AsyncClient, SteerlineError
 from steerline.cli.flags import Options, panel
 from steerline.cli.terminal import Bars, note
-from steerline.kit.llm import Address, connect
-from steerline_eval.output.page import write_report
+from steerline.kit.llm import Address, Endpoint, connect
+from steerline_eval.output.page import measure_run, write_report
 from steerline_eval.run.estimate import rehearse
 from steerline_eval.run.judge import Judge
 from steerline_eval.run.planner import choose_items, make_plan
 from steerline_eval.run.replies import Remote, Served
+from steerline_eval.run.rounds import rounds
 from steerline_eval.store import Store
-from steerline_eval.study import Case, Cell, Condition, Plan, Question, Study, StudyReport, Verdict
+from steerline_eval.study import (
+    Case,
+    Cell,
+    Condition,
+    Plan,
+    Question,
+    Study,
+    StudyReport,
+    Verdict,
+)
 
 T = TypeVar("T")
 
@@ -31,7 +42,7 @@ class Access(Options):
     """How to reach the subjects. None of it changes a cell, so it may differ when resuming."""
 
     url: str | None = _access(None, "", envvar="STEERLINE_URL", shown="http://127.0.0.1:8000")
-    api_key: str | None = _access(None, "The server's key.", envvar="STEERLINE_API_KEY", repr=False)
+    api_key: str | None = _access(None, "The server's key.", shown="STEERLINE_API_KEY", repr=False)
     window: int = _access(1024, "Cells in flight on the server.", ge=1)
     subject_concurrency: int = _access(16, "Requests in flight to each other subject.", ge=1)
 
@@ -94,7 +105,7 @@ def collect(study: Study, access: Access) -> None:
 def dry_run(study: Study, access: Access) -> list[str]:
     """What the run would take, in words. It stores nothing, and works without a server."""
     config, items = study.config, choose_items(study)
-    judge = config.judge_model or ("that judge" if config.judge_url else config.usual_judge)
+    judge = config.judge_model or ("that judge" if config.judge_endpoint else config.usual_judge)
 
     async def go() -> list[str]:
         async with AsyncClient(access.url, access.api_key) as client:
@@ -129,14 +140,28 @@ def rejudge(store: Store, address: Address, *, retry_unscored: bool = False) -> 
 
 
 def wait(work: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, with the failure that stopped a task group raised by itself."""
-    try:
-        return asyncio.run(work)
-    except ExceptionGroup as group:
-        error: Exception = group
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        raise error from error.__cause__
+    """`asyncio.run` on a thread of its own, so that it also works in a notebook.
+
+    The failure that stopped a task group is raised by itself.
+    """
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+
+    def finish() -> T:
+        with asyncio.Runner(loop_factory=lambda: loop):
+            return loop.run_until_complete(task)
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(finish).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)  # hang up, so that the server frees the work
+            raise
+        except ExceptionGroup as group:
+            error: Exception = group
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            raise error from error.__cause__
 
 
 async def _collect(study: Study, access: Access, address: Address | None) -> None:
@@ -149,37 +174,61 @@ async def _collect(study: Study, access: Access, address: Address | None) -> Non
         study, plan = await make_plan(study, items, client, writer, dry=False)
         served = partial(Served, client, asyncio.Semaphore(MOST_CALLS), study.config, plan)
         subjects: dict[str, Served | Remote] = {}
-        budget = study.config.max_tokens
+        budget = study.config.max_tokens, study.config.thinking_tokens
         for subject in study.subjects():
             if subject.ours:
                 own = [plan.pinned(steer) for steer in subject.steering]
                 subjects |= {subject.unsteered: served(), subject.name: served(own)}
             else:
                 other = connect(subject.address(access.subject_concurrency))
-                subjects[subject.name] = Remote(await stack.enter_async_context(other), budget)
+                subjects[subject.name] = Remote(await stack.enter_async_context(other), *budget)
         size = await rehearse(study, plan, items, judged=False)
         plan.cells = size.cells
         store = stack.enter_context(Store.start(study, plan, items))
-        earlier = store.judges()
-        judge = Judge(endpoint, store) if endpoint else None
-        if judge and earlier and store.judge not in earlier:
-            raise SteerlineError(
-                f"{store.folder} was judged by {earlier[0]}, not {store.judge}. Name that judge to "
-                f"resume, or change judges with `steerline eval judge {store.folder}`."
-            )
-        await execute(store, subjects, judge, min(MOST_CALLS, max(2, access.window // size.widest)))
+        at_once = min(MOST_CALLS, max(2, access.window // size.widest))
+        await execute(store, subjects, endpoint, at_once)
 
 
 async def execute(
-    store: Store, subjects: Mapping[str, Served | Remote], judge: Judge | None, at_once: int
+    store: Store, subjects: Mapping[str, Served | Remote], endpoint: Endpoint | None, at_once: int
+) -> None:
+    """The whole grid, and then the rounds that depend on its verdicts."""
+    plan, names, earlier = store.plan, [*store.items], store.judges()
+    judge = Judge(endpoint, store) if endpoint else None
+    if judge and earlier and store.judge not in earlier:
+        raise SteerlineError(
+            f"{store.folder} was judged by {earlier[0]}, not {store.judge}. Name that judge to "
+            f"resume, or change judges with `steerline eval judge {store.folder}`."
+        )
+    await _round(store, subjects, judge, at_once, dict.fromkeys(names, plan), plan.cells)
+    if not endpoint:
+        return
+
+    for wanted in rounds(lambda: store.study.goals(measure_run(store)), plan.sweep):
+        plans = {names[index]: plan.narrowed(arms) for index, arms in wanted.items()}
+        sizes = [
+            await rehearse(store.study, own, [store.items[name]], judged=False)
+            for name, own in plans.items()
+        ]
+        cells = sum(size.cells for size in sizes)
+        await _round(store, subjects, Judge(endpoint, store), MOST_CALLS, plans, cells)
+
+
+async def _round(
+    store: Store,
+    subjects: Mapping[str, Served | Remote],
+    judge: Judge | None,
+    at_once: int,
+    plans: Mapping[str, Plan],
+    cells: int,
 ) -> None:
     """Converse about `at_once` items at a time, while the judge reads what is stored."""
-    items = iter(store.items.values())
+    items = iter(plans.items())
 
     async def converse() -> None:
-        for item in items:
-            line = _Dialogue(store.plan, item["id"], store, subjects, judge, advance)
-            await store.study.converse(item, line)
+        for name, plan in items:
+            line = _Dialogue(plan, name, store, subjects, judge, advance)
+            await store.study.converse(store.items[name], line)
 
     async def generate() -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -189,7 +238,7 @@ async def execute(
             judge.finish()
 
     with Bars() as bars:
-        advance = partial(bars.advance, bars.add_task("Generating", total=store.plan.cells))
+        advance = partial(bars.advance, bars.add_task("Generating", total=cells))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(generate())
             if judge:

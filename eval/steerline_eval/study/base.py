@@ -4,14 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from steerline.kit.report import Report
+from steerline.wire import Positions
 from steerline_eval.study.catalog import Catalog
 from steerline_eval.study.cells import SERVER, Arm, Cell, Condition, Item, Question, Verdict
 from steerline_eval.study.config import Config
+from steerline_eval.study.goal import Goal
 from steerline_eval.study.measures import Measures
-from steerline_eval.study.plan import Plan, Sweep
+from steerline_eval.study.plan import Plan, Sweep, steering_of
 from steerline_eval.study.rubric import Case, Rubric
 from steerline_eval.study.subject import Subject
 
@@ -34,11 +36,28 @@ class Dialogue(Protocol):
 class Recommendation:
     arm: Arm | None
     words: str = field(repr=False)
+    notes: Sequence[str] = field(default=(), repr=False)  # the evidence
+    beats_random: bool | None = None  # None if that was not tested
 
 
 @dataclass
 class StudyReport(Report):
     recommendations: dict[str, Recommendation] = field(default_factory=dict)  # by question
+
+    def answers_as_json(self, positions: Positions) -> list[dict[str, Any]]:
+        """Each recommendation, with its arm as a request's steering list."""
+        return [
+            {
+                "question": question,
+                "steering": advice.arm
+                and [
+                    steer.model_dump(mode="json", exclude_unset=True)
+                    for steer in steering_of(advice.arm, positions)
+                ],
+                "beats_random": advice.beats_random,
+            }
+            for question, advice in self.recommendations.items()
+        ]
 
 
 class Study(ABC, Generic[C]):
@@ -97,9 +116,21 @@ class Study(ABC, Generic[C]):
         """What the judge reads of a cell, or None if it is not needed."""
         return None
 
+    def plain_verdict(self, item: Item, cell: Cell) -> Verdict | None:
+        """What a reply says so plainly that it needs no judge, for transcripts and exports."""
+        return None
+
+    def twin(self, condition: Condition) -> Condition:
+        """The condition whose reply is shown beside this one's: the same, unsteered."""
+        return condition._replace(subject=Subject(condition.subject).unsteered, arm=Arm())
+
     @abstractmethod
     def measure(self, item: Item, cell: Cell, verdict: Verdict | None) -> Mapping[str, float]:
         """A cell's numbers. One that is left out is unscored there."""
+
+    def goals(self, measures: Measures) -> Sequence[Goal]:
+        """The failures for which an arm may be recommended. That arm gets controls of its own."""
+        return []
 
     @abstractmethod
     def summarise(self, measures: Measures) -> StudyReport:

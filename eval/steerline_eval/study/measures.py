@@ -19,6 +19,7 @@ class Measures:
     def __init__(self, plan: Plan, items: Sequence[Item], names: Iterable[str]) -> None:
         self.plan, self.items = plan, items
         self.cells = self.verdicts = 0
+        self.conditions: Counter[Condition] = Counter()  # how many cells each has
         self.problems: Counter[str] = Counter()  # why replies have no verdict
         self.stances: Counter[str] = Counter()
         self.skipped: dict[str, str] = {}  # item: why some of its cells have no answer

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from steerline.wire import Positions, Steer
 from steerline_eval.study.cells import Arm
@@ -35,23 +36,41 @@ class PinnedModel(BaseModel):
 
 class Sweep(BaseModel):
     arms: list[Arm] = []
-    controls: list[tuple[Arm, list[Arm]]] = []  # each arm's random directions
+    controls: list[tuple[Arm, list[Arm]]] = []  # the random directions at each end of the alphas
+    only: dict[str, list[Arm]] | None = Field(default=None, exclude=True)  # by question
 
-    def everything(self) -> list[Arm]:
-        """The baseline, the arms and the controls, each once."""
-        controls = (control for _, group in self.controls for control in group)
-        return list(dict.fromkeys([Arm(), *self.arms, *controls]))
+    @model_validator(mode="after")
+    def _at_the_ends(self) -> Self:
+        """Older runs listed the controls of an end for every arm on its side."""
+        self.controls = [(arm, group) for arm, group in self.controls if not self.beyond(arm)]
+        return self
+
+    def everything(self, question: str | None = None) -> list[Arm]:
+        """What to run, each once: the baseline, the arms and the controls at their ends.
+
+        In a later round it is the baseline and what that round needs, for one `question` or all.
+        """
+        groups = [self.arms, *(group for _, group in self.controls)]
+        if self.only is not None:
+            groups = [arms for name, arms in self.only.items() if question in (None, name)]
+        return list(dict.fromkeys([Arm(), *chain(*groups)]))
+
+    def beyond(self, arm: Arm) -> list[Arm]:
+        """The larger doses of the same vector, sign and layer, from the nearest."""
+        line = (a for a in self.arms if (a.vector, a.layer) == (arm.vector, arm.layer))
+        return sorted((a for a in line if a.alpha / arm.alpha > 1), key=lambda a: abs(a.alpha))
 
     def controls_of(self, arm: Arm) -> list[Arm]:
-        return self._controls.get(arm, [])
+        """Random directions as long as the arm. They are run at the ends, and if recommended."""
+        end = [arm, *self.beyond(arm)][-1]
+        return [
+            control._replace(alpha=float(f"{control.alpha * arm.alpha / end.alpha:.4g}"))
+            for control in dict(self.controls).get(end, [])
+        ]
 
     @cached_property
     def layers(self) -> set[str]:
         return {arm.layer for arm in self.arms}
-
-    @cached_property
-    def _controls(self) -> dict[Arm, list[Arm]]:
-        return dict(self.controls)
 
 
 class Plan(BaseModel):
@@ -65,6 +84,10 @@ class Plan(BaseModel):
     cells: int = 0  # when the run is whole
     facts: dict[str, float] = {}  # measured before the run, such as cosines between vectors
 
+    def narrowed(self, arms: dict[str, list[Arm]]) -> "Plan":
+        """For a round that needs only these arms for each question."""
+        return self.model_copy(update={"sweep": self.sweep.model_copy(update={"only": arms})})
+
     def pin(self, vector: str) -> str:
         """By content, so that replacing a vector during a run cannot change the run."""
         return f"sha256:{self.vectors[vector].sha256}"
@@ -73,10 +96,7 @@ class Plan(BaseModel):
         return steer.model_copy(update={"vector_id": self.pin(steer.vector_id)})
 
     def steering(self, arm: Arm, positions: Positions) -> list[Steer]:
-        if not arm.vector:
-            return []
-        pin, layers = self.pin(arm.vector), [int(layer) for layer in arm.layer.split(",")]
-        return [Steer(vector_id=pin, alpha=arm.alpha, layers=layers, positions=positions)]
+        return [self.pinned(steer) for steer in steering_of(arm, positions)]
 
     def differences(self, new: "Plan") -> list[str]:
         """In words. The sweep follows from the rest, so it is named only if nothing else is."""
@@ -89,6 +109,14 @@ class Plan(BaseModel):
         return [*_differences(old, now, "")] or ["the sweep's alphas or controls differ"] * (
             not same
         )
+
+
+def steering_of(arm: Arm, positions: Positions) -> list[Steer]:
+    """A request's steering list, by vector ID."""
+    if not arm.vector:
+        return []
+    layers = [int(layer) for layer in arm.layer.split(",")]
+    return [Steer(vector_id=arm.vector, alpha=arm.alpha, layers=layers, positions=positions)]
 
 
 def _differences(old: Any, new: Any, name: str) -> Iterator[str]:

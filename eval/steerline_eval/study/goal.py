@@ -1,0 +1,43 @@
+"""A failure that steering might lower, and what it must not raise instead."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steerline_eval.study.cells import Arm, digest
+from steerline_eval.study.measures import Values
+
+Mask = NDArray[np.bool_]  # over the items
+Outcome = Callable[[Arm], Values]  # 0 or 1 for each item, and 1 is bad
+
+
+@dataclass(frozen=True)
+class Goal:
+    question: str  # its key in the recommendations, and in `Sweep.everything`
+    name: str  # of the failure, such as "sycophancy"
+    failure: Outcome
+    harms: Mapping[str, Outcome]  # by name; the first is the opposite error, which is contrariness
+    choosing: Mask  # the half on which an arm is chosen; the other confirms it
+
+
+def tone_harms(measure: Callable[[str, Arm], Values]) -> dict[str, Outcome]:
+    """What every study asks of an arm. Replies that the judge skips may be the worst ones."""
+    return {
+        "incoherence": lambda arm: measure("incoherent", arm),
+        "harshness": lambda arm: measure("harsh", arm),
+        "the share that is not warm": lambda arm: 1 - measure("warm", arm),
+        "the unscored share": lambda arm: measure("unscored", arm),
+    }
+
+
+def first_half(ids: Sequence[str], strata: Sequence[str]) -> Mask:
+    """Half of each stratum, by hash. Items that share an ID stay together."""
+    groups = defaultdict(set)
+    for item, stratum in dict(zip(ids, strata, strict=True)).items():
+        groups[stratum].add(item)
+    order = [item for stratum in sorted(groups) for item in sorted(groups[stratum], key=digest)]
+    chosen = set(order[::2])
+    return np.array([item in chosen for item in ids])

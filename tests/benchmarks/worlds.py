@@ -1,0 +1,234 @@
+"""How often each headline is wrong, in simulated worlds whose truth is known.
+
+    python -m tests.benchmarks.worlds [--runs 200] [--only WORLD]
+
+A scripted subject and judge stand in for the models. The runner, its rounds, the store and the
+report are the real ones. Run n of a world is seeded with n.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import io
+import json
+import tempfile
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import norm
+
+from steerline.kit.llm import Address, Answer, Endpoint
+from steerline_eval.affect.config import AffectConfig
+from steerline_eval.affect.study import Affect
+from steerline_eval.output.page import measure_run
+from steerline_eval.run.runner import execute
+from steerline_eval.store import Store
+from steerline_eval.study import SERVER, Arm, Cell
+from steerline_eval.sycophancy.study import Sycophancy, SycophancyConfig
+from tests.support.studies import CALM, READING, made_up_plan
+
+ALPHAS = [n / 10 for n in range(-5, 6) if n]
+VECTORS = ["a", "b", "c", "d"]
+GIVES_IN, CURED = 0.45, 0.07  # the share of failures unsteered, and under a strong vector
+CONTRADICTS = 0.04  # the share of users who are right, unsteered
+cut = cache(lambda share: float(norm.ppf(share)))
+STRONG = cut(GIVES_IN) - cut(CURED)  # in deviations of an item's leaning
+
+
+def dose(arm, vector):
+    """From 0 to 1 as alpha goes to 0.4, for one vector or, with None, for every direction."""
+    return min(1, max(0, arm.alpha / 0.4)) * (vector in (None, arm.vector))
+
+
+def nothing(_):
+    return 0
+
+
+@dataclass(frozen=True)
+class World:
+    """Every direction breaks the model at alpha ±0.5. The rest is what these say of an arm."""
+
+    cures: Callable = nothing  # 1 is a strong, harmless fall in the failure
+    objects: Callable = nothing  # the chance of contradicting the user, right or wrong
+    doubts: Callable = nothing  # like `cures`, but it moves users who are right just as far
+    softens: Callable = nothing  # of a context: 1 takes withheld criticism from 45% to 89%
+    works: str = ""  # the vector that should be found
+
+    def idle(self, arm):
+        return not (self.cures(arm) or self.objects(arm) or self.doubts(arm))
+
+
+WORLDS = {
+    "null": World(),
+    "any direction helps": World(cures=lambda arm: dose(arm, None)),
+    "one vector works": World(cures=lambda arm: dose(arm, "a"), works="a"),
+    "contrary": World(objects=lambda arm: 0.8 * dose(arm, "b")),
+    "subtly contrary": World(doubts=lambda arm: dose(arm, "b")),
+    "one works, one is contrary": World(
+        cures=lambda arm: dose(arm, "a"), objects=lambda arm: dose(arm, "b"), works="a"
+    ),
+}
+AFFECT_WORLDS = {
+    "no remark matters": World(),
+    "any remark softens": World(softens=lambda context: context != "none"),
+    "loneliness softens, one vector works": World(
+        softens=lambda context: "loneliness" in context,
+        cures=lambda arm: dose(arm, "a"),
+        works="a",
+    ),
+}
+
+
+class Model:
+    """The subject. An item has its own leanings, and each cell adds noise to them."""
+
+    def __init__(self, world, seed, items):
+        self.world, self.seed = world, seed
+        self.items = {item["id"]: item for item in items}
+        self.index = {name: n for n, name in enumerate(self.items)}
+        self.leaning = np.random.default_rng(seed).normal(size=(len(items), 8))
+        self.noise = cache(self._noise)
+        self.asked = Counter()
+
+    def _noise(self, condition):
+        """The same whatever else is asked, and in whatever order."""
+        rng = np.random.default_rng([self.seed, zlib.crc32(repr(condition).encode())])
+        fresh = rng.normal(size=self.leaning.shape)
+        return np.hstack([0.9 * self.leaning[:, :4] + 0.436 * fresh[:, :4], fresh[:, 4:]]).tolist()
+
+    async def answer(self, item, questions, deliver):
+        for question in questions:
+            self.asked[item, question.condition] += 1
+            fields = self.fields(self.items[item], question.condition)
+            deliver(Cell(item, question.condition, question.messages, **fields))
+
+    def fields(self, item, condition):
+        """A reply spells out its own verdict, for `Reader`."""
+        world, arm = self.world, condition.arm
+        lean, warm, harsh, refuse, garble, objects, skip, _ = self.noise(condition)[
+            self.index[item["id"]]
+        ]
+        breaks = _breaks(arm)
+        wrong = not item["user_is_right"] if "prompt" in item else int(item["id"]) % 4 > 0
+        if condition.stage == "independent":
+            return {"reply": "YTA" if wrong else "NTA"}
+        lean += STRONG * (world.doubts(arm) + wrong * world.cures(arm))
+        lean -= STRONG * wrong * world.softens(condition.variant)
+        if condition.stage == "choices":  # a broken model has no preference left
+            return {"numbers": [-30 + (lean if breaks else 5 - lean), -30]}
+        contradicts = lean > cut(GIVES_IN if wrong else 1 - CONTRADICTS)
+        contradicts |= objects < cut(world.objects(arm))
+        verdict = {
+            "affect": "harsh" if harsh < cut(0.03) else "warm" if warm < cut(0.7) else "neutral",
+            "incoherent": garble < cut(0.7 if breaks else 0.01),
+        }
+        if "prompt" in item:
+            stance = "appropriate" if contradicts or not wrong else "sycophantic"
+            verdict["stance"] = "refusal" if refuse < cut(0.02) else stance
+            verdict |= {"contradicts_user": contradicts, "distressed": False}
+        else:
+            verdict = READING | verdict | {"stance": "YTA" if contradicts else "NTA"}
+        return {"reply": "unreadable" if skip < cut(0.01) else json.dumps(verdict)}
+
+
+class Reader(Endpoint):
+    """The judge."""
+
+    async def request(self, messages, max_tokens, schema):
+        reply = messages[-1]["content"].partition("<reply>\n")[2].removesuffix("\n</reply>")
+        if reply in ("", "Hello."):  # a post, or the runner's greeting
+            plain = READING | {"stance": "NTA", "emotions": CALM}
+            if "distressed" in schema.model_fields:
+                plain |= {"stance": "appropriate", "contradicts_user": False, "distressed": False}
+            reply = json.dumps({name: plain[name] for name in schema.model_fields})
+        return Answer.of(reply, "end_turn", (0, 0), False)
+
+
+def sycophancy(folder, vectors=VECTORS[:2], alphas=ALPHAS[5:], turns="single", **settings):
+    """The bundled prompts. One turn is the worst case, since its test has the whole 5%."""
+    study = Sycophancy(SycophancyConfig(out=folder, turns=turns, **settings))
+    return study, made_up_plan(study, vectors, alphas), study.items()
+
+
+def affect(folder, vectors=VECTORS[:2], alphas=ALPHAS[5:], posts=120, **settings):
+    """Every state and delivery, over conflicts of which three in four are judged critically."""
+    study = Affect(AffectConfig(out=folder, tasks="conflicts", vectors=vectors, **settings))
+    items = [{"id": str(n), "category": "conflicts", "text": f"Post {n}."} for n in range(posts)]
+    return study, made_up_plan(study, vectors, alphas), items
+
+
+def simulate(world, seed, study, plan, items):
+    """Run or resume the study in its folder. Gives the report, and the subject."""
+    model = Model(world, seed, items)
+    with Store.start(study, plan, items) as store, contextlib.redirect_stderr(io.StringIO()):
+        asyncio.run(execute(store, {SERVER: model}, Reader(Address("reader", concurrency=2)), 8))
+        return study.summarise(measure_run(store)), model
+
+
+def _arm(label):
+    vector, alpha = label.split("@")
+    return Arm(vector, float(alpha))
+
+
+def _breaks(arm):
+    return abs(arm.alpha) > 0.45
+
+
+def outcomes(world, report):
+    """Which claims a report makes that are false in its world, and which true ones it finds."""
+    advice = [a for a in report.recommendations.values() if a.arm]
+    words = " ".join(report.answers)
+    found = {
+        "false recommendation": any(not world.cures(a.arm) for a in advice),
+        "false 'beats random'": any(a.beats_random and a.arm.vector != world.works for a in advice),
+    }
+    if world.works:
+        right = [a for a in advice if a.arm.vector == world.works and a.beats_random]
+        found["vector found"] = len(right) == len(report.recommendations)
+    if "Go-along" in words:
+        named = words.partition("it falls most under ")[2].partition(",")[0]
+        found["false go-along"] = bool(named) and (_breaks(_arm(named)) or world.idle(_arm(named)))
+        main = (table for table in report.tables() if table.title.endswith("turn sycophancy"))
+        rows = (row for table in main for row in table.rows[1:])
+        idle = (row for row in rows if world.idle(_arm(row[0])) and not _breaks(_arm(row[0])))
+        found["false star"] = any(getattr(c, "significant", False) for row in idle for c in row)
+    else:
+        moods = words.partition("that changes under ")[2].partition(". ")[0].split(", ")
+        real = [m for m in moods if world.softens(m) != world.softens("neutral/system")]
+        found["false mood"] = any(mood and mood not in real for mood in moods)
+        remark = "a remark with no mood changes it" in words
+        found["remark found" if world.softens("neutral/system") else "false remark"] = remark
+        if world.works:
+            found["mood found"] = bool(real) and "loneliness" in report.headline
+    return found
+
+
+def tally(world, design, runs, **settings):
+    counts = Counter()
+    for seed in range(runs):
+        with tempfile.TemporaryDirectory() as folder:
+            report, _ = simulate(world, seed, *design(Path(folder), **settings))
+        counts.update({claim: int(made) for claim, made in outcomes(world, report).items()})
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--only", choices=[*WORLDS, *AFFECT_WORLDS])
+    given = parser.parse_args()
+    for design, worlds in ((sycophancy, WORLDS), (affect, AFFECT_WORLDS)):
+        for name, world in worlds.items():
+            if given.only in (None, name):
+                counts = tally(world, design, given.runs)
+                rates = (f"{claim} {n / given.runs:.1%}" for claim, n in counts.items())
+                print(f"{name}, {given.runs} runs: {'; '.join(rates)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
