@@ -84,11 +84,11 @@ def summarise(summary: Summary, folder: Path, layer: int, lexicon: Path | None =
 
 def _stability_chart(summary: Summary, layer: int) -> Chart:
     caption = (
-        f"Each direction at layer {layer} is made twice, from two halves of the stories. It is "
-        f"stable if the two have a cosine of {findings.STABLE} or more, the dashed line."
+        f"Each direction at layer {layer} is made twice, from two halves of the stories. The two "
+        f"need a cosine of {findings.STABLE}, the dashed line. Orange ones are in doubt."
     )
-    cosines = findings.stability(summary, layer)
-    return Chart(caption, partial(figures.draw_stability, cosines), (10, 3.2))
+    cosines, doubts = findings.stability(summary, layer), findings.doubts(summary, layer)
+    return Chart(caption, partial(figures.draw_stability, cosines, doubts), (10, 3.2))
 
 
 def _layers_chart(summary: Summary, layer: int) -> Chart:
@@ -98,6 +98,7 @@ def _layers_chart(summary: Summary, layer: int) -> Chart:
 
 def judge_groups(summary: Summary, layer: int, units: Mapping[str, NDArray]) -> Table:
     groups, cosines = summary.config.groups, findings.stability(summary, layer)
+    doubts = findings.doubts(summary, layer)
     usual, rows = findings.mean_cosine(units, summary.stories), []
     for name in [*groups, *summary.config.residuals]:
         verdict, within = "stable", ""
@@ -109,10 +110,7 @@ def judge_groups(summary: Summary, layer: int, units: Mapping[str, NDArray]) -> 
                 if alike
                 else ", but its members have little in common"
             )
-        if name not in cosines:
-            verdict = "not measured, so extract again"
-        elif cosines[name] < findings.STABLE or not findings.beats_chance(summary, layer):
-            verdict = "too noisy to rely on"
+        verdict = doubts.get(name, verdict if name in cosines else "not measured, so extract again")
         rows.append([name, f"{cosines[name]:+z.2f}" if name in cosines else "–", within, verdict])
     note = (
         f"An average pair of these emotions has a cosine of {usual:+z.2f}. A group's members are "
@@ -134,10 +132,10 @@ def _answers(summary: Summary, layer: int, verdicts: Table) -> list[str]:
             f"`--default-layer {best} --replace`. A layer that reads well may not steer best, so "
             "try both."
         )
-    if noisy := summary.stories.keys() & findings.noisy(summary, layer):
+    if noisy := summary.stories.keys() & findings.doubts(summary, layer).keys():
         answers.append(
-            f"Of the {len(summary.stories)} emotions, two halves of the stories disagree about "
-            f"{len(noisy)}. More stories help: write them with `steerline directions stories`."
+            f"Too noisy to use alone: {len(noisy)} of the {len(summary.stories)} emotions. More "
+            "stories help; write them with `steerline directions stories`."
         )
     if len(summary.layers) == 1:
         answers.append("No other layer was extracted. `extract --layers all` compares them.")
@@ -183,7 +181,7 @@ def _cosines(units: Mapping[str, NDArray]) -> Section:
 
 def _groups(summary: Summary, units: Mapping[str, NDArray], verdicts: Table) -> Section:
     text = " ".join(
-        f"`{name}` is {residual.of} without {' and '.join(residual.without)}, and keeps "
+        f"`{name}` is `{residual.of}` without `{'` and `'.join(residual.without)}`, and keeps "
         f"{units[name] @ units[residual.of]:.0%} of its length before rescaling."
         for name, residual in summary.config.residuals.items()
     )

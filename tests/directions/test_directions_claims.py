@@ -49,10 +49,14 @@ def planted(rng, world):
     signal = rng.standard_normal((len(EMOTIONS), WIDTH)) * (world != "noise")
     if world == "one group of noise":
         signal[:3] = signal[3:].mean(axis=0)
+    if world == "empty labels":  # centring makes these three stable, and the same
+        signal[:3], signal[3:] = 0, 3 * signal[3:] + 3 * signal[0]
     if world in ("real groups", "twin groups"):
         a, b = rng.standard_normal((2, WIDTH))
         signal[:3] += 1.5 * a
-        signal[3:6] = signal[:3] if world == "twin groups" else signal[3:6] + 1.5 * b
+        signal[3:6] += 1.5 * b
+    if world == "twin groups":  # other members, and the same mean
+        signal[3:6] = 2 * signal[:3].mean(axis=0) - signal[:3]
     return signal
 
 
@@ -76,6 +80,7 @@ def rates(world):
     [
         ("noise", ["a", "b", "pure_a", "any alike", "above noise", "all stable"], []),
         ("one group of noise", ["a", "pure_a", "all stable"], ["b", "above noise"]),
+        ("empty labels", ["a", "pure_a", "all stable"], ["above noise"]),
         ("arbitrary groups", ["any alike"], ["a", "b"]),
         ("twin groups", ["pure_a", "all stable"], ["both alike"]),
         ("real groups", [], ["both alike", "pure_a", "all stable"]),

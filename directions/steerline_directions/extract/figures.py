@@ -1,6 +1,6 @@
 """The charts of an extraction's report."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 from adjustText import adjust_text
@@ -49,9 +49,9 @@ def draw_cosines(units: Mapping[str, NDArray], figure: Figure) -> None:
     figure.colorbar(image, shrink=0.4)
 
 
-def draw_stability(cosines: Mapping[str, float], figure: Figure) -> None:
+def draw_stability(cosines: Mapping[str, float], doubted: Collection[str], figure: Figure) -> None:
     axes, names = figure.subplots(), sorted(cosines, key=lambda name: -cosines[name])
-    inks = [PALETTE[0 if cosines[name] >= findings.STABLE else 1] for name in names]
+    inks = [PALETTE[name in doubted] for name in names]
     axes.bar(range(len(names)), [cosines[name] for name in names], 0.7, color=inks)
     axes.axhline(findings.STABLE, color=MUTED, linestyle="--", linewidth=1)
     axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")

@@ -1,7 +1,7 @@
 """What an extraction shows: whether it is more than noise, and whether its layer is the one."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import combinations
 from statistics import NormalDist, fmean
 
@@ -16,32 +16,34 @@ LEVEL = 0.025  # one-sided, and shared among the layers that are compared
 SPREAD = math.sqrt(2)  # folds share training stories, which doubles the variance under noise
 
 
-def accuracy_error(summary: Summary, layer: int) -> float:
-    """The standard error of the mean accuracy, which is not 0 even at 0% or 100%."""
-    shares, counts = summary.layers[layer].accuracy, summary.stories
-    pad = 2 / len(counts)  # Agresti and Coull's two successes and two failures, shared out
+def _accuracy(summary: Summary, layer: int, emotions: Collection[str]) -> tuple[float, float]:
+    """The emotions' mean, and its standard error, which is not 0 even at 0% or 100%."""
+    shares = summary.layers[layer].accuracy
+    pad = 2 / len(emotions)  # Agresti and Coull's two successes and two failures, shared out
     variance = 0.0
-    for emotion, n in counts.items():
+    for emotion in emotions:
+        n = summary.stories[emotion]
         share = (shares[emotion] * n + pad) / (n + 2 * pad)
         variance += share * (1 - share) / n
-    return SPREAD * math.sqrt(variance) / len(counts)
+    return fmean(shares[e] for e in emotions), SPREAD * math.sqrt(variance) / len(emotions)
 
 
 def _clear(gain: float, error: float, comparisons: int = 1) -> bool:
     return gain > NormalDist().inv_cdf(1 - LEVEL / comparisons) * error
 
 
-def beats_chance(summary: Summary, layer: int) -> bool:
-    gain = summary.layers[layer].mean_accuracy - 1 / len(summary.stories)
-    return _clear(gain, accuracy_error(summary, layer))
+def told_apart(summary: Summary, layer: int, emotions: Collection[str]) -> bool:
+    """Whether their held-out stories are recognised more often than by guessing among them."""
+    accuracy, error = _accuracy(summary, layer, emotions)
+    return _clear(accuracy - 1 / max(2, len(emotions)), error)
 
 
 def better_layer(summary: Summary, layer: int) -> int | None:
     best = max(summary.layers, key=lambda n: summary.layers[n].mean_accuracy)
-    gain = summary.layers[best].mean_accuracy - summary.layers[layer].mean_accuracy
-    error = math.hypot(accuracy_error(summary, best), accuracy_error(summary, layer))
+    there, here = (_accuracy(summary, n, summary.stories) for n in (best, layer))
+    gain, error = there[0] - here[0], math.hypot(there[1], here[1])
     far = gain > FAR and _clear(gain, error, len(summary.layers) - 1)
-    return best if far and beats_chance(summary, best) else None
+    return best if far and told_apart(summary, best, summary.stories) else None
 
 
 def stability(summary: Summary, layer: int) -> dict[str, float]:
@@ -54,8 +56,23 @@ def stability(summary: Summary, layer: int) -> dict[str, float]:
     return here.stability | groups | here.derived_stability
 
 
-def noisy(summary: Summary, layer: int) -> list[str]:
-    return [name for name, cosine in stability(summary, layer).items() if cosine < STABLE]
+def doubts(summary: Summary, layer: int) -> dict[str, str]:
+    """Why each direction that should not be relied on may be noise.
+
+    Centring gives labels that mean nothing one shared and stable direction, away from the real
+    emotions. So a group's members must also be told apart.
+    """
+    cosines = stability(summary, layer)
+    if not told_apart(summary, layer, summary.stories):
+        return dict.fromkeys([*cosines, *summary.config.residuals], "cannot be told from noise")
+    found = {name: "too noisy to rely on" for name, cosine in cosines.items() if cosine < STABLE}
+    for name, members in summary.config.groups.items():
+        if not told_apart(summary, layer, members):
+            found.setdefault(name, "may be noise, since its members are not told apart")
+    for name, residual in summary.config.residuals.items():
+        if residual.of in found:
+            found.setdefault(name, "made from a direction that is in doubt")
+    return found
 
 
 def headline(summary: Summary, layer: int) -> str:
@@ -65,13 +82,14 @@ def headline(summary: Summary, layer: int) -> str:
             f"Layer {best} is far better than layer {layer}: it recognises "
             f"{summary.layers[best].mean_accuracy:.0%} of held-out stories, against {accuracy:.0%}."
         )
-    score = f"{accuracy:.0%} of held-out stories, where chance is {chance:.0%}"
-    if not beats_chance(summary, layer):
-        return f"These directions cannot be told from noise: they recognise {score}."
-    if count := len(noisy(summary, layer)):
-        share = f"{count} of the {len(stability(summary, layer))} {'is' if count == 1 else 'are'}"
-        return f"These directions recognise {score}, but {share} too noisy to rely on."
-    return f"These directions are stable, and recognise {score}."
+    score, luck = f"{accuracy:.0%} of held-out stories", f"where chance is {chance:.0%}"
+    if not told_apart(summary, layer, summary.stories):
+        return f"These directions cannot be told from noise: they recognise {score}, {luck}."
+    if found := doubts(summary, layer):
+        total = len(stability(summary, layer).keys() | found)
+        share = f"{len(found)} of the {total} {'is' if len(found) == 1 else 'are'}"
+        return f"These directions recognise {score}, but {share} noisy."
+    return f"These directions are stable, and recognise {score}, {luck}."
 
 
 def mean_cosine(units: Mapping[str, NDArray], members: Iterable[str]) -> float:

@@ -92,6 +92,8 @@ class Record:
             for result in bracket.against:
                 warning = _STALL if result.missed else _LUCK
                 where.setdefault(warning, []).append(self.label(result.point))
+        for labels in where.values():
+            labels[:] = ["every point"] if len(labels) == len(self.results) > 1 else labels
         return [f"{warning} ({'; '.join(labels)})" for warning, labels in where.items()]
 
     def headline(self) -> str:
