@@ -106,9 +106,17 @@ def test_a_judge_that_scores_nothing_is_an_error_that_quotes_it(tmp_path, greete
         with pytest.raises(SteerlineError, match=r"no JSON object.*Looks fine to me"):
             steerline_eval("judge", folder, "--judge-concurrency", 2, env=judge.env)
         assert len(judge.requests) <= most
+        with pytest.raises(SteerlineError, match="gives no verdicts"):
+            steerline_eval("judge", folder, env=judge.env)
         judge.respond = any_verdict  # once mended, it is greeted again
         steerline_eval("judge", folder, "--retry-unscored", env=judge.env)
     assert all(cell["stance"] for cell in exported(tmp_path))
+
+
+def test_thinking_that_an_older_run_stored_is_not_judged(tmp_path):
+    with FakeAnthropic(any_verdict) as judge:
+        steerline_eval("judge", unjudged(tmp_path, ["<think>Agree?</think>No."]), env=judge.env)
+    assert tagged(judge.requests[-1], "reply") == "No."
 
 
 def test_prompt_writing_says_why_it_got_nothing(tmp_path):

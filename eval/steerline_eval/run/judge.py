@@ -23,6 +23,7 @@ class Judge:
         store.judge = f"{endpoint.model} (rubric {rubrics[:8]})"
         self._scored = store.judge in store.judges()  # any reply, ever
         self._failures: list[Answer[Any]] = []  # before that
+        self._linked = False  # whether any cell has needed a verdict
         for number in store.unjudged():
             self.submit(number)
 
@@ -45,8 +46,9 @@ class Judge:
         finally:
             for task in self._asking.values():
                 task.cancel()
-        if self._failures and not self._scored:
-            raise self._useless(self._failures[-1])
+        if self._linked and self._store.judge not in self._store.judges():
+            earlier = Answer(None, "as before; `steerline eval judge --retry-unscored` asks again")
+            raise self._useless(self._failures[-1] if self._failures else earlier)
         self._store.keep_judge()
 
     async def verdict(self, case: Case) -> Verdict | None:
@@ -75,6 +77,7 @@ class Judge:
             if case := store.study.case(store.items[cell.item], cell):
                 key = case.key(self._endpoint.model)
                 store.link(number, key)
+                self._linked = True
                 if key not in self._asking:  # siblings often give the same reply
                     await self.verdict(case)
             advance()
