@@ -64,12 +64,10 @@ async def check_judge(
     address: Address,
     path: Path | None,
     rubric: str | None,
-    columns: Columns | str,
+    columns: Columns,
     limit: int | None,
 ) -> Report:
     """Without a `rubric`, rows with a `post` are conflicts."""
-    if isinstance(columns, str):
-        columns = Columns(score_column=None if columns == "human_score" else columns)
     rows = _read(path or BUNDLED, columns)[:limit]
     rubric = rubric or ("conflicts" if "post" in rows[0].values else "sycophancy")
     if rubric not in SCALES:
