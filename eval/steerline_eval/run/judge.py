@@ -47,8 +47,8 @@ class Judge:
             for task in self._asking.values():
                 task.cancel()
         if self._linked and self._store.judge not in self._store.judges():
-            earlier = Answer(None, "as before; `steerline eval judge --retry-unscored` asks again")
-            raise self._useless(self._failures[-1] if self._failures else earlier)
+            earlier = "as before; `steerline eval judge RUN --retry-unscored` asks again"
+            raise self._useless(self._failures[-1] if self._failures else Answer(None, earlier))
         self._store.keep_judge()
 
     async def verdict(self, case: Case) -> Verdict | None:
