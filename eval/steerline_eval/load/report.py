@@ -114,6 +114,10 @@ def _values(results: list[Result], key: str) -> list[float]:
 
 def _dress(axes: Axes, title: str) -> None:
     axes.set(title=title, xlabel="Output tokens a second", ylabel="ms")
+    if not math.isfinite(axes.dataLim.ymax):  # as when every reply is one token
+        axes.set_axis_off()
+        axes.text(0.5, 0.5, "No data", ha="center", color=MUTED, transform=axes.transAxes)
+        return
     axes.margins(0.1)
     axes.grid()
     if 0 < axes.dataLim.ymin * 20 < axes.dataLim.ymax:  # overload would flatten everything else
@@ -122,5 +126,5 @@ def _dress(axes: Axes, title: str) -> None:
         axes.yaxis.set_major_formatter(lambda value, _: figure(value))
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
-        axes.set_ylim(0, axes.dataLim.ymax * 1.15 if 0 < axes.dataLim.ymax < math.inf else 1)
+        axes.set_ylim(0, axes.dataLim.ymax * 1.15 or 1)
     axes.set_xlim(left=0)

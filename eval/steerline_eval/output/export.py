@@ -48,7 +48,7 @@ def _records(store: Store) -> Iterator[dict[str, Any]]:
                 "judge": store.judge,
                 "unscored_because": problem,
                 **blank,
-                **(verdict or {}),
+                **(store.study.plain_verdict(item, cell) or verdict or {}),
             }
 
 

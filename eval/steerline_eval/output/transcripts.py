@@ -43,9 +43,10 @@ def _data(store: Store) -> tuple[str, int]:
             break
         shown += 1
         traits = {k: v for k, v in store.items[name].items() if k in ("category", "user_is_right")}
-        for cell, verdict, problem in store.rows(name):
-            if cell.reply is None and not cell.error:
-                continue
+        rows = [row for row in store.rows(name) if row.cell.reply is not None or row.cell.error]
+        places = {row.cell.condition: len(cells) + n for n, row in enumerate(rows)}
+        for cell, verdict, problem in rows:
+            verdict = store.study.plain_verdict(store.items[name], cell) or verdict
             condition = cell.condition
             facets = condition._asdict() | condition.arm._asdict() | traits
             facets["vector"] = facets["vector"] or "unsteered"
@@ -60,6 +61,7 @@ def _data(store: Store) -> tuple[str, int]:
                     number(json.dumps(labels)),
                     number(cell.error or problem or ""),
                     [number(turn[part]) for turn in turns for part in ("role", "content")],
+                    places.get(store.study.twin(condition), len(cells)),  # itself, if it has none
                 ]
             )
     # Inside a script element only "<" has a meaning, and JSON can spell it otherwise.

@@ -73,7 +73,7 @@ def bars(
         else:
             axes.set_xlabel(unit)
 
-    return Chart(caption, draw, (9, 0.8 + 0.32 * len(estimates)))
+    return Chart(caption, draw, (9, 0.8 + 0.25 * len(estimates)))
 
 
 def svg(chart: Chart) -> Markup:
