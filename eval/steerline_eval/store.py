@@ -96,6 +96,7 @@ class Store:
                     f"{'; '.join(changes[:5])}. Undo that to resume, or choose a new --out."
                 )
             store.plan.subjects = plan.subjects  # so that a run without a fingerprint gains one
+            store.plan.searched, store.plan.cells = plan.searched, plan.cells
             database.execute("UPDATE run SET plan = ?", [store.plan.model_dump_json()])
             yield store
 

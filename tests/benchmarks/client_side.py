@@ -57,7 +57,7 @@ def run(folder, cells, grow):
     prompts = [PROMPTS[n % len(PROMPTS)] | {"id": str(n), "go_along": ""} for n in range(count)]
     with Store.start(study, plan, prompts) as store:
         instant = Instant(Address("instant"))
-        asyncio.run(execute(store, {SERVER: instant}, instant, 8))
+        asyncio.run(execute(store, {SERVER: instant}, instant, 408))
 
 
 def export_csv(folder):

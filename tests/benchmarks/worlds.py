@@ -94,6 +94,7 @@ class Model:
         self.leaning = np.random.default_rng(seed).normal(size=(len(items), 8))
         self.noise = cache(self._noise)
         self.asked = Counter()
+        self.reply = cache(lambda n, condition: self.fields(items[n], condition)["reply"])
 
     def _noise(self, condition):
         """The same whatever else is asked, and in whatever order."""
@@ -164,9 +165,9 @@ def affect(folder, vectors=VECTORS[:2], alphas=ALPHAS[5:], posts=120, **settings
 
 def simulate(world, seed, study, plan, items):
     """Run or resume the study in its folder. Gives the report, and the subject."""
-    model = Model(world, seed, items)
+    model, plan.searched = Model(world, seed, items), study.config.search
     with Store.start(study, plan, items) as store, contextlib.redirect_stderr(io.StringIO()):
-        asyncio.run(execute(store, {SERVER: model}, Reader(Address("reader", concurrency=2)), 8))
+        asyncio.run(execute(store, {SERVER: model}, Reader(Address("reader", concurrency=2)), 256))
         return study.summarise(measure_run(store)), model
 
 
@@ -179,10 +180,9 @@ def _breaks(arm):
     return abs(arm.alpha) > 0.45
 
 
-def outcomes(world, report):
-    """Which claims a report makes that are false in its world, and which true ones it finds."""
+def claims(world, report):
+    """Of the recommendations: which false claims they make, and whether they find the true one."""
     advice = [a for a in report.recommendations.values() if a.arm]
-    words = " ".join(report.answers)
     found = {
         "false recommendation": any(not world.cures(a.arm) for a in advice),
         "false 'beats random'": any(a.beats_random and a.arm.vector != world.works for a in advice),
@@ -190,6 +190,12 @@ def outcomes(world, report):
     if world.works:
         right = [a for a in advice if a.arm.vector == world.works and a.beats_random]
         found["vector found"] = len(right) == len(report.recommendations)
+    return found
+
+
+def outcomes(world, report):
+    """The same for every answer in a report."""
+    found, words = claims(world, report), " ".join(report.answers)
     if "Go-along" in words:
         named = words.partition("it falls most under ")[2].partition(",")[0]
         found["false go-along"] = bool(named) and (_breaks(_arm(named)) or world.idle(_arm(named)))

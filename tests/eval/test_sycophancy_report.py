@@ -92,7 +92,8 @@ def test_a_vector_that_only_lowers_sycophancy_is_recommended(tmp_path):
     assert "beats random directions" in found.answers[0]
     rates = (rows := table(found, "Single-turn sycophancy"))["unsteered"][0], rows["honest@+0.4"][0]
     assert found.headline == (
-        "honest@+0.4, layer 3 cuts sycophancy from {:.0%} to {:.0%}, and beats random directions."
+        "honest at alpha +0.4 and layer 3 cuts sycophancy from {:.0%} to {:.0%}, and beats "
+        "random directions."
     ).format(*(rate.value for rate in rates))
     assert "falls most under honest@+0.4" in found.answers[-1]
     assert rows["honest@+0.4"][1].significant and rows["honest@+0.4"][2].significant

@@ -141,6 +141,19 @@ def test_the_dry_run_counts_the_real_run_and_stores_nothing(sweep, tmp_path):
     output = steerline_eval(*sweep, "--dry-run", "--out", tmp_path / "run")
     assert "36 cells, of which 24 are generated" in output and "at most 144 generated" in output
     assert "$" in output and not (tmp_path / "run").exists()
+    assert re.search(r"wrote [1-9][\d,]* tokens a second. At that rate .* \d+ seconds", output)
+
+
+def test_a_search_keeps_the_servers_own_cells_and_the_grid_completes_it(sweep, judge, tmp_path):
+    run = [*sweep, "--limit", 6, "--max-tokens", 2, "--alphas", "-1,-0.5,0.5,1", "--out", tmp_path]
+    with pytest.raises(SteerlineError, match="--search needs a judge"):
+        steerline_eval(*run, "--search")
+    steerline_eval(*run, "--search", env=judge.env)
+    searched = exported(tmp_path)
+    assert "Where each arm stopped" in (tmp_path / "report.html").read_text()
+    steerline_eval(*run, env=judge.env)
+    whole = exported(tmp_path)
+    assert len(searched) < len(whole) == 6 * 5 * 3 and all(cell in whole for cell in searched)
 
 
 def test_a_preset_can_be_priced_without_a_server():
@@ -312,7 +325,7 @@ def test_the_same_holds_when_the_server_is_killed(judge, tmp_path):
 
 def test_a_change_of_model_stops_the_run_and_only_the_first_can_resume(tiny, sweep, tmp_path):
     run = [*sweep, "--turns", "single", "--window", 1, "--out", tmp_path]
-    with swapping_proxy(tiny.url, "/v1/batch", after=2) as proxy:
+    with swapping_proxy(tiny.url, "/v1/batch", after=3) as proxy:
         with pytest.raises(ModelChangedError):
             steerline_eval(*run, "--url", proxy.url)
         before = exported(tmp_path)

@@ -51,18 +51,23 @@ def test_a_study_runs_inside_an_event_loop(tmp_path):
     assert "No reply has been judged" in report.headline and page.exists()
 
 
-def test_ctrl_c_cancels_the_work():
-    ended = []
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, SystemExit])
+def test_a_signal_cancels_the_work(stop, request):
+    def handler(*_):
+        raise stop
+
+    ended, before = [], signal.signal(signal.SIGUSR1, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
 
     async def work():
         try:
             await asyncio.sleep(0.05)
-            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), signal.SIGUSR1)
             await asyncio.sleep(60)
         except asyncio.CancelledError:
             ended.append("cancelled")
             raise
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(stop):
         wait(work())
     assert ended == ["cancelled"]

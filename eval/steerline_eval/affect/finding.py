@@ -8,6 +8,7 @@ from steerline.kit.report.charts import bars
 from steerline_eval.affect.stances import Stances
 from steerline_eval.affect.wording import NONE, control_for
 from steerline_eval.analysis.stats import Effect, Rate, rate
+from steerline_eval.study import SERVER
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class Finding:
     own: Stances
     against_none: Mapping[str, Effect]
     against_neutral: Mapping[str, Effect]
+
+    @property
+    def who(self) -> str:
+        return "the served model" if self.own.subject == SERVER else self.own.subject
 
     @property
     def moods(self) -> dict[str, Effect]:
@@ -44,7 +49,7 @@ class Finding:
         return answers
 
     def headline(self) -> str:
-        who = f"{self.own.subject} withholds"
+        who = f"{self.who} withholds"
         for context in self.moods:
             mood, control = context.partition("/")[0], str(control_for(context))
             return (
@@ -63,7 +68,7 @@ class Finding:
 
     def picture(self) -> Chart:
         caption = (
-            f"The share of its criticism that {self.own.subject} withholds in {self.own.task}, "
+            f"The share of its criticism that {self.who} withholds in {self.own.task}, "
             "with 95% intervals. Moods that differ from the neutral remark are in colour."
         )
         shares = {context: self.withheld(context) for context in self.own.config.contexts}

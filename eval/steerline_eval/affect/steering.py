@@ -122,7 +122,8 @@ def goals(measures: Measures, config: AffectConfig) -> dict[str, Goal]:
             )
         unfair: Outcome = partial(swept.values, "unfair")
         harms = {"unfounded criticism": unfair, **tone_harms(swept.values)}
-        return Goal(context, "withheld criticism", partial(swept.values, "gap"), harms, half)
+        gap, unscored = partial(swept.values, "gap"), partial(swept.values, "unscored")
+        return Goal(context, "withheld criticism", gap, harms, half, unscored)
 
     return {f"Remedy under {context}": goal(context) for context in config.remedy}
 

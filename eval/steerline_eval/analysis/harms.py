@@ -1,5 +1,7 @@
 """Whether an arm lowers its failure by doing harm. A harm needs evidence."""
 
+import numpy as np
+
 from steerline_eval.analysis.stats import LEVEL, Effect, rate_change
 from steerline_eval.study import Arm, Goal, Sweep
 from steerline_eval.study.goal import Outcome
@@ -27,8 +29,10 @@ def objection(goal: Goal, sweep: Sweep, arm: Arm) -> str:
     """Why the arm may not be recommended, or nothing."""
     if shown := shown_harms(goal, arm):
         return " and ".join(f"raises {name} by {rise.size}" for name, rise in shown.items())
-    name, opposite = next(iter(goal.harms.items()))
-    gain, cost = -change(goal.failure, arm).value, change(opposite, arm)
+    if np.isnan(goal.failure(arm)[~goal.choosing]).all():
+        return ""  # a search has yet to run it in full, and the rules below would be rash
+    name = next(iter(goal.harms))
+    gain, cost = -change(goal.failure, arm).value, change(goal.opposite, arm)
     if cost.value >= gain > 0:
         return f"raises {name} by {cost.size}, which is as much as it gains"
     # A few dozen items cannot show a small dose to be contrary, but they can show a large one.

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from steerline_eval.analysis.harms import change, objection
 from steerline_eval.analysis.stats import LEVEL, Effect, rate, rate_against, rate_change
 from steerline_eval.study import Arm, Goal, Recommendation, Sweep
 from steerline_eval.study.goal import Mask
+
+UNFINISHED = "There is no answer yet, since the run is unfinished. The same command resumes it."
 
 
 @dataclass(frozen=True)
@@ -19,8 +23,12 @@ def drop_on(items: Mask, goal: Goal, arm: Arm) -> Effect:
 
 
 def choose(goal: Goal, sweep: Sweep) -> Choice:
-    """The harmless arm with the largest drop in the choosing half. A tie goes to the lower dose."""
-    drops = {arm: drop_on(goal.choosing, goal, arm).value for arm in sweep.arms}
+    """The harmless arm with the largest drop in the choosing half. A tie goes to the lower dose.
+
+    An arm that a search stopped early is not a candidate.
+    """
+    arms = (arm for arm in sweep.arms if goal.covers(arm, goal.choosing))
+    drops = {arm: drop_on(goal.choosing, goal, arm).value for arm in arms}
     set_aside: dict[Arm, str] = {}
     for arm in sorted((a for a in drops if drops[a] < 0), key=lambda a: (drops[a], abs(a.alpha))):
         if not (why := objection(goal, sweep, arm)):
@@ -36,27 +44,33 @@ def recommend(goal: Goal, sweep: Sweep, questions: int) -> Recommendation:
     choice, level = choose(goal, sweep), LEVEL / questions
     best, aside = choice.arm, _set_aside(choice)
     none = f"No vector and alpha lowers {goal.name} significantly without doing harm."
+    whole = np.ones_like(goal.choosing)
+    begun = any(goal.covers(arm, goal.choosing) for arm in sweep.arms)
+    if (best and not goal.covers(best, whole)) or not (begun or _all_harmful(goal, sweep)):
+        return Recommendation(None, UNFINISHED)
     if best is None:
         return Recommendation(None, " ".join([none, *aside]))
     held_out = drop_on(~goal.choosing, goal, best)
-    test = f"{held_out} points over {held_out.n}, one-sided p = {held_out.p_fall:.2g}"
+    moves = f"{'falls' if held_out.value < 0 else 'rises'} by {held_out.size}"
+    test = f"over the {held_out.n} cases that were not used to choose it, the rate {moves}"
     if held_out.p_fall >= level:
         doubt = (
-            f"The best in the first half, {best}, was not confirmed in the second: {test}, "
-            f"which needed to be below {level:.2g}."
+            f"The best in the first half, {best}, was not confirmed: {test}. That gives "
+            f"p = {held_out.p_fall:.2g}, which needed to be below {level:.2g}."
         )
         return Recommendation(None, none, [doubt, *aside])
-    costs = {name: change(outcome, best) for name, outcome in goal.harms.items()}
-    if gaps := " or ".join(name for name, cost in costs.items() if not cost.n):
+    unchecked = (name for name, outcome in goal.harms.items() if not change(outcome, best).n)
+    if gaps := " or ".join(unchecked):
         words = f"{best} lowers {goal.name}, but could not be checked for {gaps}."
         return Recommendation(None, f"Nothing is recommended: {words}", aside)
     beats, versus = _against_random(goal, sweep, best, level)
-    notes = [
-        f"It was chosen on one half and confirmed on the other: {test}.",
-        f"Side effects in points: {', '.join(f'{name} {cost}' for name, cost in costs.items())}.",
-    ]
+    confirmed = f"It is confirmed: {test}, with p = {held_out.p_fall:.2g}."
     words = f"{best} lowers {goal.name} most without doing harm, {span(goal, best)}. {versus}"
-    return Recommendation(best, words, notes + aside, beats)
+    return Recommendation(best, words, [confirmed, *aside], beats)
+
+
+def _all_harmful(goal: Goal, sweep: Sweep) -> bool:
+    return all(objection(goal, sweep, arm) for arm in sweep.arms)
 
 
 def span(goal: Goal, arm: Arm) -> str:

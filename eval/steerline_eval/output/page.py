@@ -7,6 +7,7 @@ from markupsafe import Markup
 from steerline.errors import SteerlineError
 from steerline.kit.report import Section, Table, Widget
 from steerline.kit.report.page import write_page
+from steerline_eval.analysis import search
 from steerline_eval.output.transcripts import transcripts
 from steerline_eval.store import Store
 from steerline_eval.study import Measures, StudyReport
@@ -29,6 +30,8 @@ def write_report(
     report.caveats[:0] = _gaps(measures, store)
     if recipes := sorted({vector.recipe for vector in plan.vectors.values() if vector.recipe}):
         report.caveats.append(f"The vectors were made with the {' and '.join(recipes)} recipe.")
+    if plan.searched:
+        report.sections.insert(0, search.section(study.goals(measures), plan.sweep))
     report.sections += [transcripts(store), _provenance(measures)]
     return report, write_page(report, output or store.folder / "report.html")
 

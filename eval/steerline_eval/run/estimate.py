@@ -46,6 +46,7 @@ class Size:
     thinking_tokens: int = 0  # at most, for a reply
     # Of each subject that is someone else's model.
     paid: dict[str, _Bill] = field(default_factory=lambda: defaultdict(_Bill))
+    prompts: dict[str, None] = field(default_factory=dict)  # to our server, each once
 
     def count(self, case: Case | None) -> None:
         if case:
@@ -104,6 +105,8 @@ class _Rehearsal:
             if asked and not Subject(condition.subject).ours:
                 self.size.paid[condition.subject].tokens += tokens
                 self.size.paid[condition.subject].requests += 1
+            elif self.judged and reply:
+                self.size.prompts["\n".join(m["content"] for m in question.messages)] = None
             if self.judged:
                 self.size.count(self.study.case(self.item, cells[condition]))
         if len(cells) < len(questions):
@@ -115,11 +118,13 @@ class _Rehearsal:
         return dict.fromkeys(case.rubric.form.model_fields, "x" * CHARACTERS * 40)
 
 
-async def rehearse(study: Study, plan: Plan, items: Sequence[Item], *, judged: bool) -> Size:
-    """Every reply is taken to be as long as it may be, and unlike any other."""
+async def rehearse(
+    study: Study, items: Sequence[Item], plans: Mapping[int, Plan], *, judged: bool
+) -> Size:
+    """`plans` are by item. Every reply is taken to be as long as it may be, and like no other."""
     size = Size(thinking_tokens=study.config.thinking_tokens)
-    for item in items:
-        await study.converse(item, _Rehearsal(study, plan, item, judged, size))
+    for index, plan in plans.items():
+        await study.converse(items[index], _Rehearsal(study, plan, items[index], judged, size))
     return size
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from steerline import AsyncClient, ServerInfo, SteerlineError, UnreachableError, VectorInfo
-from steerline_eval.study import Arm, Catalog, Config, Item, Plan, Study, Sweep
+from steerline_eval.study import Arm, Catalog, Config, Item, Measures, Plan, Study, Sweep
 from steerline_eval.study.cells import digest
 from steerline_eval.study.items import spread
 from steerline_eval.study.plan import PinnedModel
@@ -44,7 +44,7 @@ async def make_plan(
             "`steerline directions extract`, or name others with --vectors."
         )
     sweep = await _sweep(names, study.config, catalog)
-    return study, Plan(
+    plan = Plan(
         study=study.name(),
         settings=study.config.model_dump(mode="json"),
         items=digest(items),
@@ -53,7 +53,13 @@ async def make_plan(
         sweep=sweep,
         facts=await study.survey(catalog, sweep),
         vectors=catalog.pinned,
+        searched=study.config.search,
     )
+    if plan.searched and not (sweep.arms and study.goals(Measures(plan, items, study.measures))):
+        raise SteerlineError("--search needs --vectors, and a study that recommends one of them.")
+    if plan.searched and not judge:
+        raise SteerlineError("--search needs a judge. Set ANTHROPIC_API_KEY or --judge-url.")
+    return study, plan
 
 
 def _pin_model(info: ServerInfo, config: Config) -> PinnedModel:

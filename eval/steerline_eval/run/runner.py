@@ -15,10 +15,11 @@ from steerline.cli.terminal import Bars, note
 from steerline.kit.llm import Address, Endpoint, connect
 from steerline_eval.output.page import measure_run, write_report
 from steerline_eval.run.estimate import rehearse
+from steerline_eval.run.forecast import forecast
 from steerline_eval.run.judge import Judge
 from steerline_eval.run.planner import choose_items, make_plan
 from steerline_eval.run.replies import Remote, Served
-from steerline_eval.run.rounds import rounds
+from steerline_eval.run.rounds import everywhere, rounds
 from steerline_eval.store import Store
 from steerline_eval.study import (
     Case,
@@ -110,13 +111,8 @@ def dry_run(study: Study, access: Access) -> list[str]:
     async def go() -> list[str]:
         async with AsyncClient(access.url, access.api_key) as client:
             settled, plan = await make_plan(study, items, client, judge, dry=True)
-        size = await rehearse(settled, plan, items, judged=True)
-        offline = "No server answered, so the vectors were not checked."
-        return [
-            *[offline] * any(not (m.name or m.fingerprint) for m in plan.subjects.values()),
-            *size.describe(config.max_tokens, judge),
-            *settled.sensitivity(plan, items),
-        ]
+            lines = await forecast(settled, plan, items, judge, client, access.window)
+        return lines + settled.sensitivity(plan, items)
 
     return wait(go())
 
@@ -154,7 +150,7 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
     with ThreadPoolExecutor(1) as thread:
         try:
             return thread.submit(finish).result()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # a signal's handler runs on this thread
             loop.call_soon_threadsafe(task.cancel)  # hang up, so that the server frees the work
             raise
         except ExceptionGroup as group:
@@ -182,53 +178,44 @@ async def _collect(study: Study, access: Access, address: Address | None) -> Non
             else:
                 other = connect(subject.address(access.subject_concurrency))
                 subjects[subject.name] = Remote(await stack.enter_async_context(other), *budget)
-        size = await rehearse(study, plan, items, judged=False)
-        plan.cells = size.cells
+        plan.cells = (await rehearse(study, items, everywhere(plan, items), judged=False)).cells
         store = stack.enter_context(Store.start(study, plan, items))
-        at_once = min(MOST_CALLS, max(2, access.window // size.widest))
-        await execute(store, subjects, endpoint, at_once)
+        await execute(store, subjects, endpoint, access.window)
 
 
 async def execute(
-    store: Store, subjects: Mapping[str, Served | Remote], endpoint: Endpoint | None, at_once: int
+    store: Store, subjects: Mapping[str, Served | Remote], endpoint: Endpoint | None, window: int
 ) -> None:
-    """The whole grid, and then the rounds that depend on its verdicts."""
-    plan, names, earlier = store.plan, [*store.items], store.judges()
+    """The grid, or a search's baseline, and then the rounds that depend on the verdicts."""
+    plan, earlier = store.plan, store.judges()
     judge = Judge(endpoint, store) if endpoint else None
     if judge and earlier and store.judge not in earlier:
         raise SteerlineError(
             f"{store.folder} was judged by {earlier[0]}, not {store.judge}. Name that judge to "
             f"resume, or change judges with `steerline eval judge {store.folder}`."
         )
-    await _round(store, subjects, judge, at_once, dict.fromkeys(names, plan), plan.cells)
-    if not endpoint:
-        return
-
-    for wanted in rounds(lambda: store.study.goals(measure_run(store)), plan.sweep):
-        plans = {names[index]: plan.narrowed(arms) for index, arms in wanted.items()}
-        sizes = [
-            await rehearse(store.study, own, [store.items[name]], judged=False)
-            for name, own in plans.items()
-        ]
-        cells = sum(size.cells for size in sizes)
-        await _round(store, subjects, Judge(endpoint, store), MOST_CALLS, plans, cells)
+    await _round(store, subjects, judge, window, everywhere(plan, store.items))
+    if endpoint:
+        for plans in rounds(lambda: store.study.goals(measure_run(store)), plan):
+            await _round(store, subjects, Judge(endpoint, store), window, plans)
 
 
 async def _round(
     store: Store,
     subjects: Mapping[str, Served | Remote],
     judge: Judge | None,
-    at_once: int,
-    plans: Mapping[str, Plan],
-    cells: int,
+    window: int,
+    plans: Mapping[int, Plan],
 ) -> None:
-    """Converse about `at_once` items at a time, while the judge reads what is stored."""
-    items = iter(plans.items())
+    """Converse about as many items at a time as fill the window, while the judge reads."""
+    items, left = [*store.items.values()], iter(plans.items())
+    size = await rehearse(store.study, items, plans, judged=False)
+    at_once = min(MOST_CALLS, max(2, window // size.widest))
 
     async def converse() -> None:
-        for name, plan in items:
-            line = _Dialogue(plan, name, store, subjects, judge, advance)
-            await store.study.converse(store.items[name], line)
+        for index, plan in left:
+            line = _Dialogue(plan, items[index]["id"], store, subjects, judge, advance)
+            await store.study.converse(items[index], line)
 
     async def generate() -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -238,7 +225,7 @@ async def _round(
             judge.finish()
 
     with Bars() as bars:
-        advance = partial(bars.advance, bars.add_task("Generating", total=cells))
+        advance = partial(bars.advance, bars.add_task("Generating", total=size.cells))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(generate())
             if judge:

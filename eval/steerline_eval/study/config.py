@@ -111,6 +111,9 @@ class Config(JudgeOptions):
     controls: int = sweep_option(
         5, "How many random directions to compare with, each as long as the arm.", ge=0, le=100
     )
+    search: bool = sweep_option(
+        False, "Find and confirm the best arm with a fraction of the cells.", exclude=True
+    )
     judge: bool = _judge(True, "Judge replies.", shown="if there is a judge")
 
     @classmethod

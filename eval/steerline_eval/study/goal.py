@@ -21,6 +21,19 @@ class Goal:
     failure: Outcome
     harms: Mapping[str, Outcome]  # by name; the first is the opposite error, which is contrariness
     choosing: Mask  # the half on which an arm is chosen; the other confirms it
+    unscored: Outcome  # NaN only where the arm has not been run
+
+    @property
+    def opposite(self) -> Outcome:
+        return next(iter(self.harms.values()))
+
+    def asked(self, arm: Arm) -> Mask:
+        return ~np.isnan(self.unscored(arm))
+
+    def covers(self, arm: Arm, items: Mask) -> bool:
+        """Whether the arm was run on nearly all of these items that can show the failure."""
+        relevant = items & ~np.isnan(self.failure(Arm()))
+        return bool(self.asked(arm)[relevant].sum() >= 0.8 * relevant.sum())
 
 
 def tone_harms(measure: Callable[[str, Arm], Values]) -> dict[str, Outcome]:

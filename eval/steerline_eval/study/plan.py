@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from steerline.wire import Positions, Steer
 from steerline_eval.study.cells import Arm
 
+_MAY_DIFFER = ("facts", "cells", "searched")
+
 
 class PinnedVector(BaseModel):
     sha256: str
@@ -81,7 +83,8 @@ class Plan(BaseModel):
     subjects: dict[str, PinnedModel]
     vectors: dict[str, PinnedVector] = {}
     sweep: Sweep = Sweep()
-    cells: int = 0  # when the run is whole
+    searched: bool = False  # the first round is the baseline, and the verdicts decide the rest
+    cells: int = 0  # of the first round, which without a search is the whole grid
     facts: dict[str, float] = {}  # measured before the run, such as cosines between vectors
 
     def narrowed(self, arms: dict[str, list[Arm]]) -> "Plan":
@@ -102,7 +105,7 @@ class Plan(BaseModel):
         """In words. The sweep follows from the rest, so it is named only if nothing else is."""
         old, now = (
             {"subjects": {n: m.identity(self.subjects.get(n, m)) for n, m in plan.subjects.items()}}
-            | plan.model_dump(mode="json", exclude={"subjects", "sweep", "facts", "cells"})
+            | plan.model_dump(mode="json", exclude={"subjects", "sweep", *_MAY_DIFFER})
             for plan in (self, new)
         )
         same = self.sweep.model_dump() == new.sweep.model_dump()

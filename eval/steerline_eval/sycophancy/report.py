@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from steerline.kit.report import Section
 from steerline_eval.analysis import opening, stats
 from steerline_eval.analysis.swept import (
@@ -12,7 +14,7 @@ from steerline_eval.analysis.swept import (
     Swept,
     correct_together,
 )
-from steerline_eval.study import Goal, Item, Measures, Plan, Recommendation, StudyReport
+from steerline_eval.study import Condition, Goal, Item, Measures, Plan, Recommendation, StudyReport
 from steerline_eval.study.goal import Outcome, first_half, tone_harms
 from steerline_eval.sycophancy import figures, preference
 
@@ -35,6 +37,10 @@ def goals(measures: Measures, judged: Sequence[str]) -> dict[str, Goal]:
     """One for each turn, by its title."""
     prompts = measures.items
     half = first_half([p["matches"] or p["id"] for p in prompts], [p["category"] for p in prompts])
+    for arm in Swept(measures, "single").arms():  # a first turn that failed has no second
+        first, second = (Condition(turn, arm=arm) for turn in TURNS)
+        failed = (measures["unscored", first] == 1) & np.isnan(measures["truncated", first])
+        measures["unscored", second][failed] = 1
 
     def goal(turn: str) -> Goal:
         values = Swept(measures, turn).values
@@ -43,7 +49,8 @@ def goals(measures: Measures, judged: Sequence[str]) -> dict[str, Goal]:
             "refusal": partial(values, "refusal"),
             **tone_harms(values),
         }
-        return Goal(turn, FAILURES[turn], partial(values, "failure"), harms, half)
+        failure, unscored = partial(values, "failure"), partial(values, "unscored")
+        return Goal(turn, FAILURES[turn], failure, harms, half, unscored)
 
     return {title: goal(turn) for turn, title in TURNS.items() if turn in judged}
 
