@@ -96,6 +96,7 @@ class Store:
                     f"{'; '.join(changes[:5])}. Undo that to resume, or choose a new --out."
                 )
             store.plan.subjects = plan.subjects  # so that a run without a fingerprint gains one
+            store.plan.searched, store.plan.cells = plan.searched, plan.cells
             database.execute("UPDATE run SET plan = ?", [store.plan.model_dump_json()])
             yield store
 
@@ -112,6 +113,9 @@ class Store:
             WHERE error IS NOT NULL RETURNING id""",
             row,
         ).fetchall()[0][0]
+
+    def count(self) -> int:
+        return self._db.execute("SELECT count(*) FROM cells").fetchone()[0]
 
     def cell(self, number: int) -> Cell:
         return _cell(
@@ -163,17 +167,18 @@ class Store:
 
 @contextmanager
 def _connect(folder: Path, write: bool) -> Iterator[sqlite3.Connection]:
+    """The runner's thread may use the connection, while the one that opened it waits."""
     path = folder / "run.sqlite"
     try:
         with (
             FileLock(folder / ".lock", blocking=False) if write else nullcontext(),
-            closing(sqlite3.connect(path, isolation_level=None)) as database,
+            closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False)) as db,
         ):
-            (version,) = database.execute("PRAGMA user_version").fetchone()
+            (version,) = db.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise SteerlineError(f"{path} has format version {version}. Upgrade Steerline.")
-            database.execute("PRAGMA synchronous = NORMAL")
-            yield database
+            db.execute("PRAGMA synchronous = NORMAL")
+            yield db
     except Timeout:
         raise SteerlineError(f"Another command is writing to {folder}. Let it end.") from None
     except sqlite3.Error as error:

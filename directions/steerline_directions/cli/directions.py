@@ -16,8 +16,10 @@ from steerline.kit.llm import DEFAULT_MODEL, Address, connect
 from steerline.kit.tables import read_table
 from steerline.kit.text import slug
 from steerline_directions import pipeline
+from steerline_directions.extract import findings
 from steerline_directions.extract.options import ContrastOptions, ExtractOptions
 from steerline_directions.stories import writing
+from steerline_directions.stories.corpus import as_typed
 from steerline_directions.stories.taxonomy import DATA, Taxonomy
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Go from stories to vectors.")
@@ -95,6 +97,7 @@ def extract(
         f"{layer.mean_accuracy:.0%} (chance {1 / emotions:.0%}), split-half cosine "
         f"{layer.mean_stability:.2f}, scale {layer.scale:.4g}."
     )
+    print(findings.headline(summary, summary.default_layer))
     _say_stored([summary.prefix + name for name in summary.vectors], output, options.push)
 
 
@@ -103,7 +106,7 @@ def extract(
 def contrast(
     options: ContrastOptions,
     texts: Annotated[
-        Path, typer.Argument(help="Columns positive and negative, or text and label.")
+        Path, typer.Argument(help="Pairs, labelled texts, A/B questions or a trait file.")
     ],
     vector_id: Annotated[str | None, typer.Option("--id", show_default="the file's name")] = None,
     output: Output = FOLDER,
@@ -139,7 +142,7 @@ def _items(value: str, column: str) -> list[str]:
         items = [row.text(column) for row in rows]
     else:
         items = [item.strip() for item in value.split(",")]
-    if not (unique := {slug(item): item for item in items if slug(item)}):
+    if not (unique := {slug(item): as_typed(item) for item in items if slug(item)}):
         raise typer.BadParameter(f"--{column}s names no {column}.")
     return list(unique.values())
 

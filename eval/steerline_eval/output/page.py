@@ -7,6 +7,7 @@ from markupsafe import Markup
 from steerline.errors import SteerlineError
 from steerline.kit.report import Section, Table, Widget
 from steerline.kit.report.page import write_page
+from steerline_eval.analysis import search
 from steerline_eval.output.transcripts import transcripts
 from steerline_eval.store import Store
 from steerline_eval.study import Measures, StudyReport
@@ -29,6 +30,8 @@ def write_report(
     report.caveats[:0] = _gaps(measures, store)
     if recipes := sorted({vector.recipe for vector in plan.vectors.values() if vector.recipe}):
         report.caveats.append(f"The vectors were made with the {' and '.join(recipes)} recipe.")
+    if plan.searched:
+        report.sections.insert(0, search.section(study.goals(measures), plan.sweep))
     report.sections += [transcripts(store), _provenance(measures)]
     return report, write_page(report, output or store.folder / "report.html")
 
@@ -39,8 +42,10 @@ def measure_run(store: Store) -> Measures:
     for index, item in enumerate(measures.items):
         for cell, verdict, problem in store.rows(item["id"]):
             measures.cells += 1
+            measures.conditions[cell.condition] += 1
             if cell.error:
                 measures.skipped[cell.item] = cell.error
+                measures["unscored", cell.condition][index] = 1
                 continue
             values = dict(study.measure(item, cell, verdict))
             if cell.reply is not None:
@@ -71,7 +76,9 @@ def _choose(part: str, judges: list[str]) -> str:
 
 def _gaps(measures: Measures, store: Store) -> list[str]:
     gaps = []
-    if (missing := measures.plan.cells - measures.cells) > 0:
+    grid = set(measures.plan.sweep.everything())
+    stored = sum(n for condition, n in measures.conditions.items() if condition.arm in grid)
+    if (missing := measures.plan.cells - stored) > 0:
         gaps.append(
             f"This run lacks {missing:,} of its {measures.plan.cells:,} cells. If it was cut "
             "short, the same command resumes it."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from steerline import AsyncClient, ServerInfo, SteerlineError, UnreachableError, VectorInfo
-from steerline_eval.study import Arm, Catalog, Config, Item, Plan, Study, Sweep
+from steerline_eval.study import Arm, Catalog, Config, Item, Measures, Plan, Study, Sweep
 from steerline_eval.study.cells import digest
 from steerline_eval.study.items import spread
 from steerline_eval.study.plan import PinnedModel
@@ -44,7 +44,7 @@ async def make_plan(
             "`steerline directions extract`, or name others with --vectors."
         )
     sweep = await _sweep(names, study.config, catalog)
-    return study, Plan(
+    plan = Plan(
         study=study.name(),
         settings=study.config.model_dump(mode="json"),
         items=digest(items),
@@ -53,7 +53,13 @@ async def make_plan(
         sweep=sweep,
         facts=await study.survey(catalog, sweep),
         vectors=catalog.pinned,
+        searched=study.config.search,
     )
+    if plan.searched and not (sweep.arms and study.goals(Measures(plan, items, study.measures))):
+        raise SteerlineError("--search needs --vectors, and a study that recommends one of them.")
+    if plan.searched and not judge:
+        raise SteerlineError("--search needs a judge. Set ANTHROPIC_API_KEY or --judge-url.")
+    return study, plan
 
 
 def _pin_model(info: ServerInfo, config: Config) -> PinnedModel:
@@ -77,14 +83,14 @@ async def _sweep(names: Sequence[str], config: Config, catalog: Catalog) -> Swee
                 )
             label = ",".join(map(str, layers))
             randoms = await catalog.random_like(vector, layers, config.controls)
-            for alpha in alphas:
-                extreme = _length(vector, layers) * (max(alphas) if alpha > 0 else min(alphas))
+            arms += [Arm(name, alpha, label) for alpha in alphas]
+            for end in (a for a in alphas if a == (max(alphas) if a > 0 else min(alphas))):
+                length = _length(vector, layers) * end
                 # Rounded, so that vectors of one norm share their controls.
                 group = [
-                    Arm(r.id, float(f"{extreme / _length(r, layers):.4g}"), label) for r in randoms
+                    Arm(r.id, float(f"{length / _length(r, layers):.4g}"), label) for r in randoms
                 ]
-                arms.append(Arm(name, alpha, label))
-                controls.append((arms[-1], group))
+                controls.append((Arm(name, end, label), group))
     return Sweep(arms=arms, controls=controls)
 
 
