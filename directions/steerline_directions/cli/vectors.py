@@ -227,7 +227,7 @@ def _fetch(client: Client, source: str) -> Vector:
 
 def _push(client: Client, vectors: Mapping[str, Vector], replace: bool, any_model: bool) -> None:
     for name, vector in vectors.items():
-        stored = keep.push(client, name, vector, replace, any_model)
+        stored = client.push_vector(name, vector.to_bytes(), replace=replace, any_model=any_model)
         print(f"{stored.id}  sha256:{stored.sha256}")
 
 

@@ -39,4 +39,4 @@ class Destination:
         if self._client:
             for vector_id, vector in vectors.items():
                 replace = self._replace or vector_id in self._ours
-                keep.push(self._client, vector_id, vector, replace)
+                self._client.push_vector(vector_id, vector.to_bytes(), replace=replace)

@@ -75,6 +75,9 @@ class VectorStore:
         if any_model and mismatch(vector, self.model):
             waiver = {"accepted_for": short_name(self.model.name or "")}
             vector = replace(vector, provenance={**vector.provenance, **waiver})
+        if overwrite:
+            with suppress(APIError):  # there is none, or it is damaged
+                vector = vector.with_calibration_of(self.get(vector_id).vector)
         if not path.exists() and len([*self.directory.iterdir()]) >= limits.STORED_VECTORS:
             raise ConflictError(f"The store holds {limits.STORED_VECTORS} vectors. Delete some.")
         try:
