@@ -32,7 +32,11 @@ def serve(
         int, typer.Option(min=0, max=16, help="Ablations and clamps per layer and request.")
     ] = 2,
     shared_trunk: Annotated[
-        bool | None, typer.Option(show_default="on", help="Share work between a batch's cells.")
+        bool | None, typer.Option(show_default="on", help="Share work between requests.")
+    ] = None,
+    shared_pages: Annotated[
+        bool | None,
+        typer.Option(show_default="if the KV cache is small", help="Hold siblings' KV once."),
     ] = None,
     api_key: Annotated[str | None, typer.Option(help="Or STEERLINE_API_KEY.")] = None,
     admin_key: Annotated[
@@ -71,7 +75,7 @@ def serve(
     from steerline_server.engine.vllm.start import start
 
     flags = [model, "--host", host, "--port", str(port), *context.args]
-    start(flags, layers, max_projections)
+    start(flags, layers, max_projections, shared_pages if settings.shared_trunk else False)
 
 
 def _prepare_environment() -> None:

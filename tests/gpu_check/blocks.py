@@ -14,12 +14,13 @@ import numpy as np
 import torch
 import transformers
 
-from steerline_server.engine import hook, sharing
+from steerline_server.engine import hook
 from steerline_server.engine.order import Capture, Edit, Layout, Order, Phase, Projection, Share
 from steerline_server.engine.readout import Readouts
 from steerline_server.engine.routing import Router, Span, Tracked, steered_layers
 from steerline_server.engine.step import Step
 from steerline_server.engine.swap import swapped
+from steerline_server.engine.trunk import sharing
 
 QWEN_32B = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40}
 TOY = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8}

@@ -18,9 +18,11 @@ from steerline_server.api.policy import Policy
 from steerline_server.api.scoring import branches
 from steerline_server.api.steering import Steerer
 from steerline_server.api.store import VectorStore
-from steerline_server.engine import cache_keys, hook, sharing
+from steerline_server.engine import cache_keys, hook
 from steerline_server.engine.order import Edit, Layout, Order, Phase, Share
 from steerline_server.engine.routing import Router, Span, Tracked
+from steerline_server.engine.trunk import sharing
+from steerline_server.engine.trunk.admission import Need
 from steerline_server.engine.vllm import runner
 from steerline_server.engine.vllm.channel import read_order
 from steerline_server.engine.vllm.scheduler import AsyncScheduler, SteeringScheduler
@@ -181,10 +183,10 @@ def test_the_scheduler_follows_vllms_choice_of_asynchrony(asynchronous):
 )
 def test_batches_keep_an_eighth_of_the_seats_and_cache_and_at_least_one_cell(blocks, tokens, cells):
     scheduler = object.__new__(SteeringScheduler)
-    scheduler.requests = {str(n): Config(num_tokens=tokens) for n in range(100)}
+    scheduler.requests = {str(n): None for n in range(100)}
     scheduler._bulk = dict.fromkeys(scheduler.requests)
-    scheduler.max_num_active_reqs, scheduler.block_size = 64, 16
-    scheduler.kv_cache_config = Config(num_blocks=blocks, kv_cache_groups=[None])
+    scheduler.max_num_active_reqs, scheduler._pages = 64, Config(capacity=blocks)
+    scheduler._need = lambda _: Need(tokens // 16 + 1, 1)
     assert scheduler._oldest_cells() == set(map(str, range(cells)))
 
 
@@ -225,7 +227,10 @@ def test_an_uncompiled_step_gets_no_cuda_graph():
 
 
 def test_an_order_cannot_be_forged_in_json():
-    assert read_order(Config(extra_args={"steerline": {"rows": "AAAA"}})) is None
+    assert (
+        read_order(Config(sampling_params=Config(extra_args={"steerline": {"rows": "AAAA"}})))
+        is None
+    )
 
 
 @pytest.fixture

@@ -13,9 +13,10 @@ import openai
 import pytest
 
 from steerline import Client, InvalidRequestError
+from tests.support import floods
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.oracle import oracle_for
-from tests.support.servers import metric, serve
+from tests.support.servers import metric, serve, wait_until
 from tests.support.stacks import experts_env, on_gpu, production_env, v2_env
 
 TOLERANCE = 1e-3
@@ -39,17 +40,18 @@ def slow(stack):
     return pytest.param(stack, marks=pytest.mark.slow)
 
 
+BANDED = ("--shared-pages",)  # the others are so cramped that they have bands by default
 TEXT_ONLY = ("--language-model-only",)
 STACKS = {
     "qwen2": Stack("qwen2", 61),
-    "gemma3": Stack("gemma3_text", 150),
+    "gemma3": Stack("gemma3_text", 150, BANDED),
     "gemma3-wrapper": Stack("gemma3", flags=TEXT_ONLY),
     "smol-eager": Stack(SMOL),
-    "smol-compiled": Stack(SMOL, 128, compiled=True),
+    "smol-compiled": Stack(SMOL, 128, ("--no-shared-pages",), compiled=True),
     "0.36-qwen2": Stack("qwen2", env=production_env),
     "0.36-gemma3-wrapper": slow(Stack("gemma3", flags=TEXT_ONLY, env=production_env)),
     "0.36-compiled": slow(Stack("qwen2", env=production_env, compiled=True)),
-    "0.36-gemma3-compiled": slow(Stack("gemma3_text", env=production_env, compiled=True)),
+    "0.36-gemma3-compiled": slow(Stack("gemma3_text", 100, BANDED, production_env, compiled=True)),
     "command-r": slow(Stack("cohere")),
     "0.32-v2": slow(Stack("qwen2", env=v2_env)),
     "qwen3": slow(Stack("qwen3")),
@@ -326,6 +328,67 @@ def test_replies_decode_correctly_from_a_shared_prefill(bench):
         assert table[range(len(reply)), reply] == pytest.approx(table.max(1), abs=TOLERANCE)
     if shares(bench) and "-pp" not in bench.stack.flags:  # the count is the last stage's
         assert metric(bench.server, "steerline:trunk_rows_saved") > before
+
+
+def banded(bench):
+    flags = bench.stack.flags
+    return shares(bench) and not {"--no-shared-pages", "-pp", *TEXT_ONLY} & set(flags)
+
+
+def test_shared_pages_change_no_reply_and_no_next_turn(bench):
+    """Seeded sweeps on prompts of several pages, beside a capture and a sweep that hangs up."""
+    one_engine(bench)
+    oracle, client = bench.oracle, bench.client
+    before = metric(bench.server, "steerline:trunk_pages_saved")
+    for seed in range(1 if bench.stack.model == SMOL or bench.stack.env is not dict else 6):
+        choose, (_, sweep) = random.Random(seed), random_sweep(bench, 2000 + seed)
+        sweep += [[add("a", 0.3)], [add("a", -0.3), add("deep", 0.2, layers=[1])]]
+        prompt = oracle.random_tokens(2000 + seed, choose.randint(2 * BLOCK - 2, 3 * BLOCK + 2))
+        request = {"prompt": prompt, "max_tokens": 5, "ignore_eos": True, "temperature": 0}
+        abandoned = {"requests": [request | {"max_tokens": 99}], "sweep": [[add("b", 0.5)]] * 3}
+        with floods.sent(bench.server.url, "POST /v1/batch", abandoned):
+            if "-pp" not in bench.stack.flags:
+                client.activations([oracle.tokenizer.decode(prompt)], layers=[0])
+        cells = client.batch([request], sweep)
+        turns = [
+            {"prompt": [*prompt, *cell.token_ids, 500], "choices": [" No, never"], "steering": one}
+            for cell, one in zip(cells, sweep, strict=True)
+        ]
+        for cell, turn, scored in zip(cells, turns, client.batch(turns), strict=True):
+            reply, steering = cell.token_ids, turn["steering"]
+            table, _ = oracle.run(prompt + reply[:-1], len(prompt), steering)
+            assert table[range(len(reply)), reply] == pytest.approx(table.max(1), abs=TOLERANCE)
+            expected = oracle.score(turn["prompt"], *turn["choices"], steering)
+            assert scored.choice_logprobs == pytest.approx([expected], abs=TOLERANCE), steering
+    assert (metric(bench.server, "steerline:trunk_pages_saved") > before) == banded(bench)
+    wait_until(lambda: metric(bench.server, "vllm:kv_cache_usage_perc") == 0)  # none has leaked
+
+
+def test_concurrent_requests_share_the_trunk_but_not_across_salts(bench):
+    one_engine(bench)
+    counters = "steerline:trunk_rows_saved", "steerline:trunk_pages_saved"
+    prompt = bench.oracle.random_tokens(2100, BLOCK + 1)
+    for salted in (True, False):
+        before = sum(metric(bench.server, name) for name in counters)
+        requests = [
+            ([prompt], [add("a", 0.1 * n)], {"cache_salt": f"salt-{n * salted}"})
+            for n in range(1, 7)
+        ]
+        responses = bench.generate(*requests, tokens=4)
+        assert not any(response.kv_transfer_params for response in responses)
+        saved = sum(metric(bench.server, name) for name in counters) > before
+        assert not saved if salted else saved or not banded(bench)
+
+
+def test_a_shared_prompts_own_logprobs_are_whole(bench):
+    """As lm-evaluation-harness asks for them. The copies arrive together, and so share."""
+    prompt, steering = bench.oracle.random_tokens(2200, 24), [add("a", 0.4)]
+    body = {"prompt": [prompt] * 3, "max_tokens": 1, "echo": True, "logprobs": 0}
+    url = f"{bench.server.url}/v1/completions"
+    response = httpx.post(url, json=body | {"steering": steering}, timeout=300)
+    expected = bench.oracle.logprobs(prompt[:1], prompt[1:], steering)
+    for choice in response.json()["choices"]:
+        assert choice["logprobs"]["token_logprobs"][1:-1] == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_a_warm_cache_skips_no_scored_token(bench):

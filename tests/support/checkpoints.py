@@ -11,7 +11,14 @@ def tiny_checkpoint(kind):
     return str(built(f"checkpoints/tiny-{kind}", lambda folder: _write(kind, folder)))
 
 
-def _write(kind, folder):
+def deep_checkpoint():
+    """So narrow that thousands of steps are quick, and deep enough to cut into eight bands."""
+    shape = {"num_hidden_layers": 16, "hidden_size": 32, "intermediate_size": 32}
+    shape |= {"num_attention_heads": 1, "max_position_embeddings": 4096}
+    return str(built("checkpoints/deep", lambda folder: _write("qwen2", folder, **shape)))
+
+
+def _write(kind, folder, **shape):
     import torch
     import transformers as hf
 
@@ -37,6 +44,7 @@ def _write(kind, folder):
         text |= {"logit_scale": 1.0}
     if kind in ("qwen2", "cohere"):  # vLLM derives its head size from the width
         text |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    text |= shape
     torch.manual_seed(0)
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOL)
     if kind == "gemma3":

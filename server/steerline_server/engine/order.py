@@ -66,6 +66,7 @@ class Order:
     salt: str = ""  # the caller's cache_salt; rows are shared only under equal salts
     scores: tuple[tuple[int, int], ...] = ()  # return log p(token) after each (position, token)
     capture: Capture | None = None
+    prompt_logits: bool = False  # the caller wants the prompt's log-probabilities
     urgent: bool = False  # bulk, but so small a call that it ranks with interactive requests
     reference: bool = False  # for the self-check: steer it without the tables
 
@@ -84,6 +85,7 @@ class Layout:
     projections: int  # per layer and request
     tokens: int  # per step
     hook: str  # the hook's source, hashed
+    band: int = 0  # layers in each band of the KV cache; 0 leaves the cache as vLLM has it
 
     @classmethod
     def fit(

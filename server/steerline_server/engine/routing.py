@@ -90,10 +90,11 @@ class Router:
 
 
 def logit_rows(spans: Sequence[Span]) -> np.ndarray:
-    """The rows whose logits may be read: all but a batch cell's, before its boundary."""
+    """The rows whose logits may be read: all but a sharing request's, before its boundary."""
     runs = []
     for request, start, count in spans:
-        unread = request.boundary - start if request and request.order.bulk else 0
+        skips = request and request.order.share and not request.order.prompt_logits
+        unread = request.boundary - start if request and skips else 0
         unread = min(max(unread, 0), count - 1)  # the runner samples from every span's last row
         runs += [unread, count - unread]
     return np.flatnonzero(np.repeat(np.arange(len(runs)) % 2, runs))

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from steerline_server.engine.hook import BlockOutput, Tables, parts_of, stream_of
-from steerline_server.engine.sharing import Stage
 from steerline_server.engine.swap import swapped
+from steerline_server.engine.trunk.sharing import Stage
 
 ToDevice = Callable[[np.ndarray], Tensor]
 

@@ -183,8 +183,9 @@ class _Batch:
         return [entry.receipt() for entry in entries], self.service.steerer.order(entries)
 
     def _as_sibling(self, prompt: Prompt, order: Order) -> Order:
-        share = self.service.info.shared_trunk and prompt.text_only
-        return replace(order, bulk=True, share=Share(share), salt=prompt.salt)
+        return replace(
+            order, bulk=True, share=Share(self.service.info.shared_trunk), salt=prompt.salt
+        )
 
     async def _generate(self, prompt: Prompt, order: Order) -> Result:
         output = await self.service.engine.run(prompt, self._as_sibling(prompt, order))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -16,6 +17,7 @@ from steerline_server.api.service import Served, Service
 from steerline_server.api.steering import Entry
 from steerline_server.api.vllm import prompts
 from steerline_server.api.vllm.errors import RefusingRoute, from_body
+from steerline_server.engine.order import Share
 
 router = APIRouter(dependencies=[Depends(prompts.validate_json_request)], route_class=RefusingRoute)
 OpenAIRequest = prompts.ChatRequest | prompts.TextRequest
@@ -68,7 +70,8 @@ async def _steered(
     refuse_misplaced(request, service.engine.reads_xargs)
     _refuse_misuse(request, steered=bool(entries))
     if entries:
-        request._order = service.steerer.order(entries)
+        share, salt = Share(service.info.shared_trunk), request.cache_salt or ""
+        request._order = replace(service.steerer.order(entries), share=share, salt=salt)
     response = await answer(request, raw_request) or Response(status_code=499)  # they hung up
     receipt = '{"steering":' + json.dumps([e.receipt() for e in entries]) + "," if entries else ""
     if isinstance(response, StreamingResponse):

@@ -23,7 +23,7 @@ from steerline_server.api.vllm.admission import admitted
 from steerline_server.api.vllm.errors import as_api_error
 from steerline_server.api.vllm.prompts import Prompt, Renderer, reading_params
 from steerline_server.engine.order import KEY, Order
-from steerline_server.engine.vllm.channel import attach_order, is_steered, read_layout
+from steerline_server.engine.vllm.channel import attach_order, has_order, is_steered, read_layout
 from steerline_server.engine.vllm.support import can_share
 
 LINGER_SECONDS = 3  # for clients to read what is left once the engine has stopped
@@ -117,8 +117,7 @@ class Engine:
         reply = last.outputs[0]
         if reply.finish_reason in ("abort", "error"):
             raise APIError("The engine stopped before this request was finished.", status=503)
-        readout, rows_saved = (last.kv_transfer_params or {}).get(KEY, (b"", 0))
-        self._metrics.rows_saved.inc(rows_saved)
+        readout = (last.kv_transfer_params or {}).get(KEY, b"")
         if (order.scores or order.capture) and not readout:
             raise APIError("The engine returned no readout for this request.")
         readout = np.frombuffer(readout, np.float32)
@@ -152,18 +151,24 @@ class Engine:
         outputs = self._generate(prompt, params, *args, **kwargs)
         if params.structured_outputs:
             outputs = _refusing_dead_ends(outputs)
-        return self._counted(outputs) if is_steered(params) else outputs
+        return self._counted(outputs, is_steered(params)) if has_order(params) else outputs
 
-    async def _counted(self, outputs: AsyncGenerator) -> AsyncGenerator:
+    async def _counted(self, outputs: AsyncGenerator, steered: bool) -> AsyncGenerator:
         output, generated = None, 0
         try:
             async with aclosing(outputs):
                 async for output in outputs:
                     for reply in output.outputs:
                         generated += len(reply.token_ids)
+                    if ours := (output.kv_transfer_params or {}).get(KEY):
+                        readout, counts = ours
+                        for name, count in counts.items():
+                            self._metrics.engine[name].inc(count)
+                        # vLLM's routes would show the field to the caller.
+                        output.kv_transfer_params = {KEY: readout} if readout else None
                     yield output
         finally:
-            if output is not None:
+            if steered and output is not None:
                 self._metrics.requests.inc()
                 self._metrics.prompt_tokens.inc(len(output.prompt_token_ids or ()))
                 self._metrics.generated_tokens.inc(generated)

@@ -1,7 +1,7 @@
 """vLLM's OpenAI front end: its request models, its chat templates and its reasoning parsers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import PrivateAttr, model_validator
@@ -57,7 +57,9 @@ class _Ordering:
         params = super().to_sampling_params(*args, **kwargs)  # type: ignore[misc]
         refuse_long_rules(params)
         if self._order:
-            attach_order(params, self._order)
+            attach_order(
+                params, replace(self._order, prompt_logits=params.prompt_logprobs is not None)
+            )
         return params
 
 
@@ -84,10 +86,6 @@ class Prompt:
     @property
     def salt(self) -> str:
         return self.extras.get("cache_salt") or ""
-
-    @property
-    def text_only(self) -> bool:
-        return self.extras["type"] == "token"
 
 
 class Renderer:

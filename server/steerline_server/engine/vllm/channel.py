@@ -1,11 +1,11 @@
 """How orders reach the engine and readouts come back, on fields that vLLM already carries."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
-from steerline_server.engine.order import KEY, Layout, Order
+from steerline_server.engine.order import KEY, Layout, Order, Share
 
 _STEERED = KEY + "_steered"
 _decoder = msgspec.msgpack.Decoder(Order)
@@ -29,10 +29,20 @@ def is_steered(params: Any) -> bool:
     return (params.extra_args or {}).get(_STEERED, False)
 
 
-def read_order(params: Any) -> Order | None:
+def has_order(params: Any) -> bool:
+    return KEY in (params.extra_args or ())
+
+
+def read_order(request: Any) -> Order | None:
     """Only bytes are an order. JSON cannot carry bytes, so no caller can forge one."""
+    params = request.sampling_params
     encoded = (params.extra_args or {}).get(KEY) if params else None
-    return _decoder.decode(encoded) if isinstance(encoded, bytes) else None
+    if not isinstance(encoded, bytes):
+        return None
+    order = _decoder.decode(encoded)
+    if request.mm_features or request.prompt_embeds is not None:  # its tokens do not tell all
+        return replace(order, share=Share.NEVER)
+    return order
 
 
 def read_layout(vllm_config: Any) -> Layout:

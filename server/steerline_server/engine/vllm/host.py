@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 import torch
+from vllm.platforms import current_platform
 
 CPU_MEMORY = {
     # glibc would hand each large tensor back to the kernel, and spend a fifth of a step on faults.
@@ -50,6 +51,29 @@ def cpu_dtype(config: Any) -> str:
     needed = 4 * _parameters(model) + (config.cache_config.kv_cache_memory_bytes or 0)
     copies = config.parallel_config.data_parallel_size
     return "float32" if copies * needed < 0.8 * psutil.virtual_memory().total else "auto"
+
+
+def cache_is_cramped(config: Any) -> bool:
+    """Whether the KV cache, and not the number of seats, is what will limit a sweep.
+
+    A CPU's step takes longer for each request in it, so there fewer steps gain much less.
+    """
+    model, cache = config.model_config, config.cache_config
+    heads, size = model.get_total_num_kv_heads(), model.dtype.itemsize
+    token_bytes = 2 * model.get_total_num_hidden_layers() * heads * model.get_head_size() * size
+    ranks = config.parallel_config.tensor_parallel_size
+    if cache.num_gpu_blocks_override:
+        tokens = cache.num_gpu_blocks_override * cache.block_size
+    elif cache.kv_cache_memory_bytes:
+        tokens = ranks * cache.kv_cache_memory_bytes / token_bytes
+    else:
+        cards = ranks * current_platform.get_device_total_memory()
+        tokens = (
+            (cache.gpu_memory_utilization or 1) * cards - size * _parameters(model)
+        ) / token_bytes
+    return tokens / config.scheduler_config.max_num_seqs < (
+        256 if current_platform.is_cpu() else 2048
+    )
 
 
 def is_native(dtype: torch.dtype) -> bool:

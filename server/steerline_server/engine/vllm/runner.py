@@ -11,6 +11,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import PPMissingLayer
 
+from steerline_server.engine.cpu_top_p import keep_top
 from steerline_server.engine.swap import swapped
 
 OnBatch = Callable[[Sequence[str], np.ndarray, np.ndarray], None]  # IDs, starts, counts
@@ -113,6 +114,14 @@ def seeds_set_aside(runner: Any) -> Iterator[None]:
         yield
     finally:
         generators.update(aside)
+
+
+def sample_top_p_faster() -> None:
+    """On a CPU, under V1."""
+    from vllm.v1.sample.ops import topk_topp_sampler as sampler
+
+    usual = sampler.apply_top_k_top_p
+    sampler.apply_top_k_top_p = lambda x, k, p: usual(x, k, p) if p is None else keep_top(x, k, p)
 
 
 def model_output(output: Any) -> Any:

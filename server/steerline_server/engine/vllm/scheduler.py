@@ -1,10 +1,12 @@
 """vLLM's scheduler with steering-aware cache keys, entered through `scheduler_cls`.
 
-It also lets interactive requests ahead of batches, admits siblings together, and returns
+It also lets interactive requests ahead of batches, admits cells by the room that they will
+need, and returns
 readouts to the API process.
 """
 
 import time
+from collections import Counter
 from itertools import accumulate, islice
 from typing import Any
 
@@ -15,13 +17,16 @@ from vllm.v1.request import RequestStatus
 
 from steerline_server.engine import cache_keys
 from steerline_server.engine.order import KEY
-from steerline_server.engine.sharing import worth_waiting_for
 from steerline_server.engine.swap import swapped
+from steerline_server.engine.trunk.admission import Admission, Need
+from steerline_server.engine.trunk.sharing import worth_waiting_for
 from steerline_server.engine.vllm.channel import read_order
+from steerline_server.engine.vllm.pages import Pages
 
 _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _ANSWERED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 BATCH_SHARE = 1 / 8  # of the seats and the KV cache, however heavy interactive traffic is
+PACED_RUN = 12  # siblings that a paced queue starts together, so that they share their rows
 ARRIVAL_GAP = 0.005  # seconds; a batch's cells reach the engine closer together than this
 
 
@@ -37,19 +42,21 @@ class SteeringScheduler(Scheduler):
         self._bulk: dict[str, None] = {}  # the cells that give way, oldest first
         self._readouts: dict[str, bytes] = {}  # by request; empty until there is one
         self._sharing: set[str] = set()
-        self._rows_saved = 0
+        self._counts: Counter[str] = Counter()  # for the metrics, until a request carries them out
+        self._pages = Pages(self, self._counts)
+        self._admission = Admission(self._pages.capacity, self._pages.growth)
         self._last_cell_arrived = 0.0
         init_logger("vllm.steerline").info("Scheduling with %s.", type(self).__name__)
 
     def add_request(self, request: Any) -> None:
-        if order := read_order(request.sampling_params):
-            if order.bulk:
-                self._readouts[request.request_id] = b""
+        if order := read_order(request):
+            self._readouts[request.request_id] = b""
             if order.bulk and not order.urgent:
                 self._bulk[request.request_id] = None
                 self._last_cell_arrived = time.monotonic()
             if order.share:
                 self._sharing.add(request.request_id)
+                self._pages.add(request, order)
             marks = cache_keys.marks(order, request.num_prompt_tokens, request.request_id)
             if marks and (hasher := request._block_hasher):
                 request._block_hasher = cache_keys.marked(hasher, marks, self.hash_block_size)
@@ -58,35 +65,43 @@ class SteeringScheduler(Scheduler):
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        urgent = 0 < len(self._bulk) < len(self.requests) and self._put_interactive_first()
-        hold = not urgent and (self._batch_is_arriving() or self._siblings_should_wait())
-        seats = len(self.running) if hold else self.max_num_active_reqs
+        urgent = self._put_interactive_first() if 0 < len(self._bulk) < len(self.requests) else 0
+        self._admission.tick(idle=not self.running)
+        seats = len(self.running) + self._admissible(urgent)
         with swapped(self, "max_num_active_reqs", seats):
             return super().schedule(*args, **kwargs)
 
     def update_from_output(self, scheduled: Any, output: Any) -> Any:
         if output.pooler_output:
             [results], output.pooler_output = output.pooler_output, None
-            self._rows_saved += results.rows_saved
+            self._counts["trunk_rows_saved"] += results.rows_saved
             self._readouts.update(
                 (i, r) for i, r in results.readouts.items() if i in self._readouts
             )
         return super().update_from_output(scheduled, output)
+
+    def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self._counts["preempted_tokens"] += request.num_computed_tokens
+        return super()._preempt_request(request, *args, **kwargs)
 
     def _free_request(self, request: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """vLLM puts the first value on the request's last output, as `kv_transfer_params`."""
         kv_params, ec_params = super()._free_request(request, *args, **kwargs)
         self._sharing.discard(request.request_id)
         self._bulk.pop(request.request_id, None)
+        self._pages.remove(request)
         readout = self._readouts.pop(request.request_id, None)
+        if request.status in _ANSWERED and request.max_tokens > 1:
+            self._admission.reply_ended(request.num_output_tokens)
         if readout is not None and request.status in _ANSWERED:
-            kv_params, self._rows_saved = {KEY: [readout, self._rows_saved]}, 0
+            kv_params = {KEY: [readout, dict(self._counts)]}
+            self._counts.clear()
         return kv_params, ec_params
 
-    def _put_interactive_first(self) -> bool:
+    def _put_interactive_first(self) -> int:
         """Interactive requests head both queues, and take seats and KV from the newest cells.
 
-        The oldest cells rank with them, so a batch always advances. Returns whether any waits.
+        The oldest cells rank with them, so a batch always advances. Returns how many wait.
         """
         oldest = self._oldest_cells()
 
@@ -96,7 +111,7 @@ class SteeringScheduler(Scheduler):
         self.running.sort(key=gives_way)  # vLLM preempts from the end
         urgent = [r for r in self.waiting if not gives_way(r) and r.status in _READY]
         if not urgent:
-            return False
+            return 0
         while self.running and gives_way(self.running[-1]) and not self._room_for(urgent):
             cell = self.running.pop()
             self._preempt_request(cell, time.monotonic(), drop_stale_output=True)
@@ -104,14 +119,15 @@ class SteeringScheduler(Scheduler):
         self.waiting.remove_requests(urgent)
         for request in reversed(urgent):
             self.waiting.prepend_request(request)
-        return True
+        return len(urgent)
 
     def _oldest_cells(self) -> set[str]:
         """As many as the batches' share holds, and at least one."""
         cells = list(islice(self._bulk, int(BATCH_SHARE * self.max_num_active_reqs) or 1))
-        share = BATCH_SHARE * self.kv_cache_config.num_blocks
-        blocks = accumulate(self._blocks_of(self.requests[cell]) for cell in cells)
-        return set(cells[: sum(total <= share for total in blocks) or 1])
+        share = BATCH_SHARE * self._pages.capacity
+        needs = (self._need(self.requests[cell]) for cell in cells)
+        pages = accumulate(need.pages + need.trunk for need in needs)
+        return set(cells[: sum(total <= share for total in pages) or 1])
 
     def _batch_is_arriving(self) -> bool:
         """An idle engine would start on the first cell alone, which then shares nothing."""
@@ -122,28 +138,70 @@ class SteeringScheduler(Scheduler):
             and sum(r.num_tokens for r in self.waiting) < self.max_num_scheduled_tokens
         )
 
-    def _siblings_should_wait(self) -> bool:
-        """In a full engine seats come free singly, and a sibling let in alone shares nothing."""
-        if not self._sharing or not self.waiting:
-            return False
+    def _admissible(self, urgent: int) -> int:
+        """How many of the waiting requests may start in this step."""
+        seats = self.max_num_active_reqs - len(self.running)
+        if not (self._bulk and self.waiting and seats > 0):
+            return seats
+        if not urgent and self._batch_is_arriving():
+            return 0
+        queue = list(islice(self.waiting, seats))
+        running = [self._need(request) for request in self.running]
+        needs = self._needs_of_waiting(queue)
+        count = self._admission.fitting(running, needs, self._pages.free())
+        if not urgent and queue[0].request_id in self._bulk:
+            # In a full engine room comes free singly, and a sibling let in alone shares nothing.
+            company = self._company()
+            if count < company:
+                count = 0
+            elif self._is_long_queue(running, needs[0]):
+                certain = queue[0].sampling_params.ignore_eos
+                together = max(company, self._siblings_at_head(PACED_RUN))
+                count = self._admission.paced(needs[:count], together, certain)
+        return max(count, min(urgent, seats), not self.running)
+
+    def _company(self) -> int:
+        """How many siblings at the head of the queue are worth starting together."""
+        head = self.waiting.peek_request()
+        most = worth_waiting_for(head.num_prompt_tokens, head.max_tokens, len(self.running))
+        return self._siblings_at_head(most)
+
+    def _siblings_at_head(self, most: int) -> int:
         head = self.waiting.peek_request()
         if head.request_id not in self._sharing or head.status != RequestStatus.WAITING:
-            return False
+            return 1
         prompt = head.prompt_token_ids
-        company = worth_waiting_for(len(prompt), head.max_tokens, len(self.running))
-        siblings = [r for r in islice(self.waiting, company) if r.prompt_token_ids == prompt]
-        return len(siblings) > 1 and not self._room_for(siblings)
+        return sum(r.prompt_token_ids == prompt for r in islice(self.waiting, most)) or 1
+
+    def _is_long_queue(self, running: list[Need], head: Need) -> bool:
+        """Whether the cache is what holds the queue back, and will for a while."""
+        growth, capacity = self._pages.growth, self._pages.capacity
+        each = head.pages + head.steps * growth
+        if each * self.max_num_active_reqs <= capacity or each * len(self.waiting) < capacity / 4:
+            return False
+        coming = each * len(self.waiting) + growth * sum(need.steps for need in running)
+        return coming > self._pages.free()
+
+    def _need(self, request: Any) -> Need:
+        written = request.num_tokens - request.num_prompt_tokens
+        certain = request.sampling_params.ignore_eos
+        steps = self._admission.steps_left(written, request.max_tokens, certain)
+        own, trunk = self._pages.of(request)
+        return Need(own + written * self._pages.growth, steps, trunk)
+
+    def _needs_of_waiting(self, queue: list[Any]) -> list[Need]:
+        """Only the first of a family takes the trunk's pages."""
+        held, needs = set(map(self._pages.family, self.running)), []
+        for request in queue:
+            need, family = self._need(request), self._pages.family(request)
+            needs.append(need._replace(trunk=0) if family in held else need)
+            held.add(family)
+        return needs
 
     def _room_for(self, requests: list[Any]) -> bool:
-        blocks = sum(map(self._blocks_of, requests))
-        return (
-            len(self.running) + len(requests) <= self.max_num_active_reqs
-            and blocks <= self.kv_cache_manager.block_pool.get_num_free_blocks()
-        )
-
-    def _blocks_of(self, request: Any) -> int:
-        groups = len(self.kv_cache_config.kv_cache_groups)
-        return (request.num_tokens // self.block_size + 1) * groups
+        pages = sum(need.pages + need.trunk for need in self._needs_of_waiting(requests))
+        seats = self.max_num_active_reqs - len(self.running)
+        return len(requests) <= seats and pages <= self._pages.free()
 
 
 class AsyncSteeringScheduler(SteeringScheduler, AsyncScheduler):

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import os
 from argparse import Namespace
+from collections import Counter
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -16,8 +18,9 @@ from steerline.errors import SteerlineError
 from steerline.launch import free_port
 from steerline_server import limits
 from steerline_server.engine.order import KEY, Layout
-from steerline_server.engine.vllm import host
-from steerline_server.engine.vllm.support import refusals
+from steerline_server.engine.trunk.bands import band_size
+from steerline_server.engine.vllm import host, pages
+from steerline_server.engine.vllm.support import can_band, refusals
 
 DEFAULTS = {
     "max_num_seqs": 256,  # each has a slot in the tables
@@ -26,7 +29,9 @@ DEFAULTS = {
 }
 
 
-def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) -> None:
+def start(
+    flags: list[str], layers: tuple[int, ...] | None, projections: int, shared_pages: bool | None
+) -> None:
     command = ServeSubcommand()
     parser = FlexibleArgumentParser(prog="steerline")
     command.subparser_init(parser.add_subparsers(dest="subparser")).set_defaults(**DEFAULTS)
@@ -50,11 +55,27 @@ def start(flags: list[str], layers: tuple[int, ...] | None, projections: int) ->
     layout = _layout(config, layers, projections)
     if current_platform.is_cpu() and args.dtype == "auto":
         args.dtype = host.cpu_dtype(config)
+    if can_band(config) and (
+        host.cache_is_cramped(config) if shared_pages is None else shared_pages
+    ):
+        layout = _banded(layout, config, args)
     args.worker_cls = "steerline_server.engine.vllm.worker.SteeringWorker"
     args.scheduler_cls = "steerline_server.engine.vllm.scheduler.SteeringScheduler"
     args.additional_config = {**(args.additional_config or {}), KEY: dataclasses.asdict(layout)}
     args.middleware = [*args.middleware, "steerline_server.api.guard.Guard"]
     command.cmd(args)
+
+
+def _banded(layout: Layout, config: Any, args: Namespace) -> Layout:
+    model = config.model_config
+    kinds = getattr(model.hf_text_config, "layer_types", None)
+    counts = Counter(kinds or [None] * model.get_total_num_hidden_layers()).values()
+    size = band_size(counts)
+    if args.num_gpu_blocks_override:  # as much memory as it would have meant without bands
+        args.num_gpu_blocks_override = (args.num_gpu_blocks_override - 1) * min(counts) // size + 1
+    os.environ[pages.SWITCH] = "1"
+    os.environ["VLLM_PLUGINS"] += ",steerline_bands"
+    return dataclasses.replace(layout, band=size)
 
 
 def _resolve(args: Namespace) -> Any:

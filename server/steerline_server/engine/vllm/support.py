@@ -40,6 +40,14 @@ def can_share(config: Any) -> bool:
     return architecture in SHARING_ARCHITECTURES and config.lora_config is None
 
 
+def can_band(config: Any) -> bool:
+    """A pipeline stage would hold only some of the bands, and leave the others' memory unused."""
+    parallel = config.parallel_config
+    whole = parallel.pipeline_parallel_size == parallel.decode_context_parallel_size == 1
+    grouped = not config.scheduler_config.disable_hybrid_kv_cache_manager
+    return can_share(config) and whole and grouped and config.cache_config.enable_prefix_caching
+
+
 def can_exit_early(config: Any) -> bool:
     """Data-parallel replicas share their experts, so each waits for the others in every block."""
     return not (config.model_config.is_moe and config.parallel_config.data_parallel_size > 1)

@@ -12,11 +12,12 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from steerline_server.engine import hook, sharing
+from steerline_server.engine import hook
 from steerline_server.engine.readout import Readouts
 from steerline_server.engine.reference import Reference
 from steerline_server.engine.routing import Router, Span, Tracked, logit_rows, steered_layers
 from steerline_server.engine.step import Step
+from steerline_server.engine.trunk import sharing
 from steerline_server.engine.vllm import kernels, runner, support
 from steerline_server.engine.vllm.channel import StepResults, read_layout, read_order
 
@@ -46,6 +47,7 @@ class SteeringWorker(Worker):
         # Under V2 a CPU runs what a GPU does, so that tests reach that path.
         if current_platform.is_cpu() and not runner.is_v2(self.model_runner):
             call_out(self._tables, blocks, lambda: self._steered)
+            runner.sample_top_p_faster()
 
         self._blocks = range(min(blocks), max(blocks) + 1)
         self._final_block = blocks.get(depth - 1)  # on the last pipeline stage
@@ -78,7 +80,7 @@ class SteeringWorker(Worker):
     def execute_model(self, scheduled: Any) -> Any:
         self._track(scheduled)
         self._results = StepResults()
-        spans = self._bulk_spans(scheduled)
+        spans = self._spans_of_interest(scheduled)
         self._sharing = bool(self._attention) and sharing.pays(spans, self._blocks, *self._price())
         orders = [span.request.order for span in spans if span.request]
         watched = any(order.capture or order.reference for order in orders)
@@ -123,12 +125,12 @@ class SteeringWorker(Worker):
             self._tracked.pop(request_id, None)
             self._readouts.forget(request_id)
         for new in scheduled.scheduled_new_reqs:
-            if new.req_id not in self._tracked and (order := read_order(new.sampling_params)):
+            if new.req_id not in self._tracked and (order := read_order(new)):
                 prompt = np.array(new.prompt_token_ids or [0] * new.prompt_len, np.int32)
                 self._tracked[new.req_id] = Tracked(new.req_id, order, prompt)
 
-    def _bulk_spans(self, scheduled: Any) -> list[Span]:
-        """The step in the scheduler's order, if it prefills for a batch.
+    def _spans_of_interest(self, scheduled: Any) -> list[Span]:
+        """The step in the scheduler's order, if it prefills for a batch or may share.
 
         The runner picks a CUDA graph before it orders its rows, so the choice to go without one
         is made on this.
@@ -138,7 +140,9 @@ class SteeringWorker(Worker):
         starts.update((new.req_id, new.num_computed_tokens) for new in scheduled.scheduled_new_reqs)
         find = self._tracked.get
         if not any(
-            (r := find(i)) and r.order.bulk and (n < len(r.prompt) or r.order.reference)
+            (r := find(i))
+            and (r.order.bulk or r.order.share)
+            and (n < len(r.prompt) or r.order.reference)
             for i, n in starts.items()
         ):
             return []
