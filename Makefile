@@ -39,6 +39,7 @@ play: install
 
 bench: install
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.benchmarks.steps)
 
 # Needs only PyTorch, Transformers and NumPy, so it installs nothing.
 gpu-check:

@@ -44,6 +44,7 @@ class Sweep:
     vector: np.ndarray
     positions: str = "all"
     paired: bool = False
+    one_by_one: bool = False  # each cell is an ordinary request, and all are sent at once
 
     def by_alpha(self):
         for alpha in dict.fromkeys(self.alphas):
@@ -77,6 +78,35 @@ class Server:
         assert summary["total_output_tokens"] == len(prompts) * new_tokens, summary["errors"]
         return summary
 
+    async def sweep(self, job):
+        """By OpenAI's routes."""
+        run, bodies = uuid.uuid4().hex, []
+        common = _generation(job.new_tokens or 1)
+        if not job.new_tokens:
+            ids = [self.tokenizer.encode(c, add_special_tokens=False)[0] for c in CHOICES]
+            common |= {"logprobs": len(ids), "logprob_token_ids": ids}
+        for alpha, prompts in job.by_alpha():
+            fields = common | await self.steering("swept", job.layer, job.vector, alpha)
+            keyed = job.positions == "generation" or "steering" in fields
+            fields["cache_salt"] = run if keyed else f"{run}{alpha}"
+            together = "prompt" in _prompt(prompts[0]) and "vllm_xargs" not in fields
+            together &= not job.one_by_one
+            bodies += [fields | _prompt(p) for p in ([prompts] if together else prompts)]
+        replies = await self.post(bodies)
+        cells = sum(len(prompts) for _, prompts in job.by_alpha())
+        assert sum(r["usage"]["completion_tokens"] for r in replies) == cells * common["max_tokens"]
+
+    async def post(self, bodies):
+        async def one(body):
+            path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+            async with http.post(self.url + path, json={"model": self.model, **body}) as response:
+                assert response.ok, await response.text()
+                return await response.json()
+
+        options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
+        async with aiohttp.ClientSession(**options) as http:
+            return await asyncio.gather(*map(one, bodies))
+
 
 class Steerline(Server):
     @classmethod
@@ -92,6 +122,8 @@ class Steerline(Server):
         return {"steering": [{"vector_id": name, "alpha": alpha}]}
 
     async def sweep(self, job):
+        if job.one_by_one:
+            return await super().sweep(job)
         sweep = [
             [{"vector_id": "swept", "alpha": a, "positions": job.positions}] for a in job.alphas
         ]
@@ -135,35 +167,9 @@ class Stock(Server):
     async def steering(self, name, layer, vector, alpha):
         return {}
 
-    async def sweep(self, job):
-        run, bodies = uuid.uuid4().hex, []
-        common = _generation(job.new_tokens or 1)
-        if not job.new_tokens:
-            ids = [self.tokenizer.encode(c, add_special_tokens=False)[0] for c in CHOICES]
-            common |= {"logprobs": len(ids), "logprob_token_ids": ids}
-        for alpha, prompts in job.by_alpha():
-            fields = common | await self.steering("swept", job.layer, job.vector, alpha)
-            fields["cache_salt"] = run if job.positions == "generation" else f"{run}{alpha}"
-            together = "prompt" in _prompt(prompts[0]) and "vllm_xargs" not in fields
-            bodies += [fields | _prompt(p) for p in ([prompts] if together else prompts)]
-        replies = await self.post(bodies)
-        cells = sum(len(prompts) for _, prompts in job.by_alpha())
-        assert sum(r["usage"]["completion_tokens"] for r in replies) == cells * common["max_tokens"]
-
     async def extract(self, texts, layers):
         """The bare prefill, which returns no activations."""
         await self.post([{"prompt": texts, "cache_salt": uuid.uuid4().hex, **_generation(1)}])
-
-    async def post(self, bodies):
-        async def one(body):
-            path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-            async with http.post(self.url + path, json={"model": self.model, **body}) as response:
-                assert response.ok, await response.text()
-                return await response.json()
-
-        options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
-        async with aiohttp.ClientSession(**options) as http:
-            return await asyncio.gather(*map(one, bodies))
 
 
 class Lens(Stock):

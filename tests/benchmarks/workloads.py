@@ -105,6 +105,9 @@ def workloads(model, stories=None, posts=None, vector=None):
     return {
         "mixed": the.mixed,
         "scoring": lambda: the.sweep(the.prompts(6, 200), 21, 0, {"stock": 2.3}),
+        "scoring-requests": lambda: the.sweep(
+            the.prompts(6, 200), 21, 0, {"stock": 1.8}, one_by_one=True
+        ),
         "generation": lambda: the.sweep(
             the.prompts(16, 64), 11, 64, {"stock": 1.2, "lens": 2, "transformers": 3.2}
         ),

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 FIRST_GUESS = 256  # tokens in a reply, until some have ended
-HASTE = 1.1  # pace a little faster than the cache can sustain, and let the peak be the limit
 
 
 class Need(NamedTuple):
@@ -60,7 +59,7 @@ class Admission:
 
     def tick(self, idle: bool) -> None:
         """Once a step."""
-        self._credit = (0 if idle else min(self._credit, 0)) + HASTE * self.capacity
+        self._credit = (0 if idle else min(self._credit, 0)) + self.capacity
 
     def paced(self, waiting: Iterable[Need], together: int, certain: bool) -> int:
         """How many to start now, in runs of `together`, so that a long queue starts evenly.

@@ -174,13 +174,13 @@ class SteeringScheduler(Scheduler):
         return sum(r.prompt_token_ids == prompt for r in islice(self.waiting, most)) or 1
 
     def _is_long_queue(self, running: list[Need], head: Need) -> bool:
-        """Whether the cache is what holds the queue back, and will for a while."""
+        """Whether growing replies fill the cache, and will hold the queue back for a while."""
         growth, capacity = self._pages.growth, self._pages.capacity
         each = head.pages + head.steps * growth
-        if each * self.max_num_active_reqs <= capacity or each * len(self.waiting) < capacity / 4:
+        if head.steps * growth < each / 4 or each * self.max_num_active_reqs <= capacity:
             return False
         coming = each * len(self.waiting) + growth * sum(need.steps for need in running)
-        return coming > self._pages.free()
+        return each * len(self.waiting) > capacity / 4 and coming > self._pages.free()
 
     def _need(self, request: Any) -> Need:
         written = request.num_tokens - request.num_prompt_tokens
