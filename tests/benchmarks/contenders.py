@@ -117,13 +117,16 @@ class Steerline(Server):
             yield cls(server.url, model)
 
     async def steering(self, name, layer, vector, alpha):
-        async with AsyncClient(self.url) as client:
-            await client.push_vector(name, {layer: vector}, replace=True)
+        if (held := vars(self).setdefault("held", {})).get(name) is not vector:
+            async with AsyncClient(self.url) as client:
+                await client.push_vector(name, {layer: vector}, replace=True)
+            held[name] = vector
         return {"steering": [{"vector_id": name, "alpha": alpha}]}
 
     async def sweep(self, job):
         if job.one_by_one:
-            return await super().sweep(job)
+            await super().sweep(job)
+            return
         sweep = [
             [{"vector_id": "swept", "alpha": a, "positions": job.positions}] for a in job.alphas
         ]
@@ -135,8 +138,8 @@ class Steerline(Server):
                 [r | {"steering": s} for r, s in zip(requests, sweep, strict=True)],
                 None,
             )
+        await self.steering("swept", job.layer, job.vector, 0)
         async with AsyncClient(self.url) as client:
-            await client.push_vector("swept", {job.layer: job.vector}, replace=True)
             sampling = _generation(job.new_tokens or 1)
             self.results = await client.batch(
                 requests, sweep, cache_salt=uuid.uuid4().hex, **sampling
