@@ -87,7 +87,7 @@ def test_the_hubs_cache_and_a_folder_agree(tmp_path):
     (tmp_path / "blobs").mkdir()
     blob = shutil.copy(plain, tmp_path / "blobs" / hashlib.sha256(b"weights").hexdigest())
     (linked := tmp_path / "linked.safetensors").symlink_to(blob)
-    assert fingerprint([plain], {}, time.time()) == fingerprint([linked], {}, 0)
+    assert fingerprint([plain], {}, time.time()) == fingerprint([linked], {}, time.time())
     with pytest.raises(SteerlineError, match="changed while the model was loading"):
         fingerprint([plain], {}, 0)
 

@@ -364,6 +364,20 @@ def test_shared_pages_change_no_reply_and_no_next_turn(bench):
     wait_until(lambda: metric(bench.server, "vllm:kv_cache_usage_perc") == 0)  # none has leaked
 
 
+def test_cells_with_one_long_beginning_run_side_by_side(bench):
+    """The beginning fills over half of the cache, so admission must see that it is held once."""
+    if bench.stack.model != "qwen2" or bench.stack.flags or bench.stack.env is not dict:
+        pytest.skip("it counts one plain engine's steps")
+    document, steps = (
+        bench.oracle.random_tokens(2300, 6 * BLOCK),
+        "vllm:iteration_tokens_total_count",
+    )
+    requests = [{"prompt": [*document, 500 + n], "steering": [add("a", 0.3)]} for n in range(3)]
+    before = metric(bench.server, steps)
+    bench.client.batch(requests, max_tokens=24, ignore_eos=True)
+    assert metric(bench.server, steps) - before < 2 * 24
+
+
 def test_concurrent_requests_share_the_trunk_but_not_across_salts(bench):
     one_engine(bench)
     counters = "steerline:trunk_rows_saved", "steerline:trunk_pages_saved"

@@ -22,7 +22,8 @@ def fingerprint(weights: Iterable[Path], settings: object, loaded_after: float) 
     with ThreadPoolExecutor() as threads:
         digests = list(threads.map(_sha256, weights))
     for path in weights:
-        if not _hub_digest(path) and path.stat().st_ctime > loaded_after:
+        downloaded = "snapshots" in path.parts  # by the hub's client, perhaps just now
+        if not downloaded and path.stat().st_ctime > loaded_after:
             raise SteerlineError(f"{path} changed while the model was loading. Start again.")
     whole = json.dumps([digests, settings], sort_keys=True, default=str)
     return hashlib.sha256(whole.encode()).hexdigest()[:32]

@@ -8,8 +8,9 @@ still writes the page as it computes its prompt, so it never reads what nobody h
 import importlib
 import math
 import os
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -110,6 +111,25 @@ class Pages:
             # Half a page more, since the last one is on average half empty.
             own, shared = own + tokens / manager.block_size + 0.5 - behind - common, shared + common
         return own, shared
+
+    def held(self, request: Any) -> int:
+        """How many of a waiting request's pages are in use, by either of their names."""
+        trunk = self.trunks.get(request.request_id)
+        total = 0
+        for band in range(len(self._managers)):
+            cached = self._run_in_use(
+                band, request.block_hashes.__getitem__, len(request.block_hashes)
+            )
+            lent = trunk and self._run_in_use(band, partial(trunk.name, band), trunk.bands[band][1])
+            total += max(cached, lent or 0)
+        return total
+
+    def _run_in_use(self, band: int, name_of: Callable[[int], bytes], pages: int) -> int:
+        def missing(page: int) -> bool:
+            found = self._pool.get_cached_block(name_of(page), [band])
+            return not (found and found[0].ref_cnt)
+
+        return 0 if not pages or missing(0) else bisect_left(range(pages), True, key=missing)
 
     def family(self, request: Any) -> bytes | None:
         """Equal for requests that have their prompt in common."""

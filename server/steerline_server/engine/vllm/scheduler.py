@@ -1,13 +1,13 @@
 """vLLM's scheduler with steering-aware cache keys, entered through `scheduler_cls`.
 
 It also lets interactive requests ahead of batches, admits cells by the room that they will
-need, and returns
-readouts to the API process.
+need, and returns readouts to the API process.
 """
 
 import time
 from collections import Counter
-from itertools import accumulate, islice
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice, tee
 from typing import Any
 
 from vllm.logger import init_logger
@@ -91,7 +91,7 @@ class SteeringScheduler(Scheduler):
         self._bulk.pop(request.request_id, None)
         self._pages.remove(request)
         readout = self._readouts.pop(request.request_id, None)
-        if request.status in _ANSWERED and request.max_tokens > 1:
+        if request.status in _ANSWERED and not request.sampling_params.ignore_eos:
             self._admission.reply_ended(request.num_output_tokens)
         if readout is not None and request.status in _ANSWERED:
             kv_params = {KEY: [readout, dict(self._counts)]}
@@ -145,19 +145,20 @@ class SteeringScheduler(Scheduler):
             return seats
         if not urgent and self._batch_is_arriving():
             return 0
-        queue = list(islice(self.waiting, seats))
+        head = self.waiting.peek_request()
         running = [self._need(request) for request in self.running]
-        needs = self._needs_of_waiting(queue)
+        needs, again = tee(self._needs_of_waiting(islice(self.waiting, seats)))
         count = self._admission.fitting(running, needs, self._pages.free())
-        if not urgent and queue[0].request_id in self._bulk:
+        if count and not urgent and head.request_id in self._bulk:
+            fitting = list(islice(again, count))
             # In a full engine room comes free singly, and a sibling let in alone shares nothing.
             company = self._company()
             if count < company:
                 count = 0
-            elif self._is_long_queue(running, needs[0]):
-                certain = queue[0].sampling_params.ignore_eos
+            elif self._is_long_queue(running, fitting[0]):
+                certain = head.sampling_params.ignore_eos
                 together = max(company, self._siblings_at_head(PACED_RUN))
-                count = self._admission.paced(needs[:count], together, certain)
+                count = self._admission.paced(fitting, together, certain)
         return max(count, min(urgent, seats), not self.running)
 
     def _company(self) -> int:
@@ -189,19 +190,21 @@ class SteeringScheduler(Scheduler):
         own, trunk = self._pages.of(request)
         return Need(own + written * self._pages.growth, steps, trunk)
 
-    def _needs_of_waiting(self, queue: list[Any]) -> list[Need]:
-        """Only the first of a family takes the trunk's pages."""
-        held, needs = set(map(self._pages.family, self.running)), []
+    def _needs_of_waiting(self, queue: Iterable[Any]) -> Iterator[Need]:
+        """Less the pages that running requests hold already, or an earlier sibling is about to."""
+        families = set()
         for request in queue:
             need, family = self._need(request), self._pages.family(request)
-            needs.append(need._replace(trunk=0) if family in held else need)
-            held.add(family)
-        return needs
+            held = max(self._pages.held(request), need.trunk if family in families else 0)
+            families.add(family)
+            trunk = max(need.trunk - held, 0)
+            yield Need(max(need.pages + need.trunk - held - trunk, 0), need.steps, trunk)
 
     def _room_for(self, requests: list[Any]) -> bool:
-        pages = sum(need.pages + need.trunk for need in self._needs_of_waiting(requests))
-        seats = self.max_num_active_reqs - len(self.running)
-        return len(requests) <= seats and pages <= self._pages.free()
+        if len(self.running) + len(requests) > self.max_num_active_reqs:
+            return False
+        needs = self._needs_of_waiting(requests)
+        return sum(need.pages + need.trunk for need in needs) <= self._pages.free()
 
 
 class AsyncSteeringScheduler(SteeringScheduler, AsyncScheduler):
