@@ -41,6 +41,7 @@ bench: install
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m tests.benchmarks.steps)
 
-# Needs only PyTorch, Transformers and NumPy, so it installs nothing.
+# It installs nothing, so that it runs on a machine that has no package index.
 gpu-check:
-	PYTHONPATH=server $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu_check $(ARGS)
+	PYTHONPATH=client:directions:eval:server:$$PYTHONPATH \
+		$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tests.gpu_check $(ARGS)

@@ -5,126 +5,18 @@ The servers are cramped on purpose, so that prefills are chunked and requests pr
 
 import asyncio
 import random
-from dataclasses import dataclass, field, replace
 
 import httpx
 import numpy as np
-import openai
 import pytest
 
 from steerline import Client, InvalidRequestError
 from tests.support import floods
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.oracle import oracle_for
+from tests.support.parity import BLOCK, STACKS, TEXT_ONLY, TOLERANCE, Bench
 from tests.support.servers import metric, serve, wait_until
-from tests.support.stacks import experts_env, on_gpu, production_env, v2_env
-
-TOLERANCE = 1e-3
-BLOCK = 32
-TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-TWO_RANKS["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
-NGRAM = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'
-
-
-@dataclass
-class Stack:
-    model: str
-    chunk: int = 100
-    flags: tuple = ()
-    env: object = dict
-    extra_env: dict = field(default_factory=dict)
-    compiled: bool = False
-
-
-def slow(stack):
-    return pytest.param(stack, marks=pytest.mark.slow)
-
-
-BANDED = ("--shared-pages",)  # the others are so cramped that they have bands by default
-TEXT_ONLY = ("--language-model-only",)
-STACKS = {
-    "qwen2": Stack("qwen2", 61),
-    "gemma3": Stack("gemma3_text", 150, BANDED),
-    "gemma3-wrapper": Stack("gemma3", flags=TEXT_ONLY),
-    "smol-eager": Stack(SMOL),
-    "smol-compiled": Stack(SMOL, 128, ("--no-shared-pages",), compiled=True),
-    "0.36-qwen2": Stack("qwen2", env=production_env),
-    "0.36-gemma3-wrapper": slow(Stack("gemma3", flags=TEXT_ONLY, env=production_env)),
-    "0.36-compiled": slow(Stack("qwen2", env=production_env, compiled=True)),
-    "0.36-gemma3-compiled": slow(Stack("gemma3_text", 100, BANDED, production_env, compiled=True)),
-    "command-r": slow(Stack("cohere")),
-    "0.32-v2": slow(Stack("qwen2", env=v2_env)),
-    "qwen3": slow(Stack("qwen3")),
-    "mistral": slow(Stack("mistral")),
-    "ngram": slow(Stack("qwen2", flags=("--speculative-config", NGRAM))),
-    "tensor-parallel": slow(
-        Stack(
-            "qwen3", flags=("-tp", "2"), extra_env=TWO_RANKS | {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
-        )
-    ),
-    "pipeline-parallel": slow(Stack("qwen2", 100, ("-pp", "2"), production_env, TWO_RANKS)),
-    "data-parallel": slow(
-        Stack(
-            "qwen2", flags=("-dp", "2", "--data-parallel-address", "127.0.0.1"), extra_env=TWO_RANKS
-        )
-    ),
-}
-STACKS["data-parallel-experts"] = slow(
-    replace(STACKS["data-parallel"].values[0], model="qwen3_moe", env=experts_env)
-)
-
-
-class Bench:
-    """A server, its oracle, and three vectors that both know."""
-
-    def __init__(self, stack, server, client, oracle):
-        self.stack, self.server, self.client, self.oracle = stack, server, client, oracle
-        layer, last = oracle.layer, oracle.depth - 1
-        self.scale = float(oracle.scales[layer])
-        self.push("a", [layer], 1)
-        self.push("b", [layer], 2)
-        self.push("deep", [0, 1, layer, last], 3)
-
-    def push(self, name, layers, seed):
-        self.client.push_vector(name, self.oracle.random_vector(name, layers, seed), replace=True)
-
-    def generate(self, *requests, tokens=3):
-        """Send (prompts, steering, fields) together; check and return each prompt's choice."""
-
-        async def send():
-            async with openai.AsyncOpenAI(base_url=f"{self.server.url}/v1", api_key="-") as client:
-                calls = [
-                    client.completions.create(
-                        model=self.client.info().served_name,
-                        prompt=prompts,
-                        max_tokens=tokens,
-                        temperature=0,
-                        logprobs=0,
-                        extra_body={
-                            "steering": steering,
-                            "ignore_eos": True,
-                            "return_token_ids": True,
-                        }
-                        | dict(*fields),
-                    )
-                    for prompts, steering, *fields in requests
-                ]
-                return await asyncio.gather(*calls)
-
-        responses = asyncio.run(send())
-        for (prompts, steering, *_), response in zip(requests, responses, strict=True):
-            for prompt, choice in zip(prompts, response.choices, strict=True):
-                expected = self.oracle.logprobs(prompt, choice.token_ids, steering)
-                found = choice.logprobs.token_logprobs
-                assert found == pytest.approx(expected, abs=TOLERANCE), steering
-        return responses
-
-    def cached(self, prompt, steering, tokens=1, **fields):
-        """How many prompt tokens came from the prefix cache."""
-        [response] = self.generate(([prompt], steering, fields), tokens=tokens)
-        self.reply = response.choices[0].token_ids
-        details = response.usage.prompt_tokens_details
-        return details.cached_tokens if details else 0
+from tests.support.stacks import on_gpu, production_env, v2_env
 
 
 @pytest.fixture(scope="module", params=STACKS.values(), ids=STACKS)
