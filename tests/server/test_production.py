@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -43,22 +44,46 @@ def lab_flags(folder):
     return ["--presets", str(folder / "presets.json"), "--default-steering", "mild"]
 
 
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lab")
+@contextmanager
+def lab_server(folder):
     model = shutil.copytree(tiny_checkpoint("qwen2"), folder / "model")
     defaults = {"repetition_penalty": 1.7, "temperature": 0.9, "top_k": 1}
     Path(model, "generation_config.json").write_text(json.dumps(defaults))
     flags = [*lab_flags(folder), "--api-key", KEY, "--admin-key", ADMIN, "--steer-layers", "1,3"]
     flags += ["--served-model-name", "lab", "--no-shared-trunk", "--max-num-queued-reqs", "8"]
-    with serve(str(model), folder, *flags) as server:
-        yield server
+    with (
+        serve(str(model), folder, *flags) as server,
+        httpx.Client(base_url=server.url, headers=bearer(KEY), timeout=120) as http,
+    ):
+        yield server, http
 
 
 @pytest.fixture(scope="module")
-def user(lab):
-    with httpx.Client(base_url=lab.url, headers=bearer(KEY), timeout=120) as http:
-        yield http
+def shared_lab(tmp_path_factory):
+    with lab_server(tmp_path_factory.mktemp("lab")) as both:
+        yield both
+
+
+@pytest.fixture
+def lab(shared_lab):
+    return shared_lab[0]
+
+
+@pytest.fixture
+def user(shared_lab):
+    return shared_lab[1]
+
+
+@pytest.fixture
+def own_lab(tmp_path):
+    with lab_server(tmp_path) as both:
+        yield both
+
+
+def race_for_the_queue(user):
+    chat = {"messages": [{"role": "user", "content": "Hi " * 500}], "max_tokens": 8, "stream": True}
+    with ThreadPoolExecutor(48) as pool:
+        return list(pool.map(lambda _: user.post("/v1/chat/completions", json=chat), range(96)))
 
 
 def test_no_route_is_open_but_health_and_the_playground(lab, user):
@@ -136,9 +161,7 @@ def test_a_full_queue_says_when_to_retry_and_the_sdk_does(lab, user):
 
 
 def test_streams_that_race_for_the_queue_are_served_or_told_to_retry(user):
-    chat = {"messages": [{"role": "user", "content": "Hi " * 500}], "max_tokens": 8, "stream": True}
-    with ThreadPoolExecutor(48) as pool:
-        replies = list(pool.map(lambda _: user.post("/v1/chat/completions", json=chat), range(96)))
+    replies = race_for_the_queue(user)
     outcomes = {(r.status_code, r.headers.get("retry-after"), '"error"' in r.text) for r in replies}
     assert outcomes == {(200, None, False), (503, "1", True)}
 
@@ -169,8 +192,9 @@ def test_another_site_cannot_drive_a_keyless_server(http, headers):
     assert http.post("/v1/completions", json=TEXT, headers=own).status_code == 200
 
 
-def test_sigterm_drains_and_the_log_holds_no_secret(lab, user):
-    """The last test of this server."""
+def test_sigterm_drains_and_the_log_holds_no_secret(own_lab):
+    lab, user = own_lab
+    race_for_the_queue(user)
     user.post("/v1/completions", json=TEXT | {"temperature": "hot"})
     long = TEXT | {"max_tokens": 600, "ignore_eos": True}
     with ThreadPoolExecutor() as pool:
