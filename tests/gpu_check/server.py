@@ -23,7 +23,7 @@ WORKLOADS = ["mixed", "scoring", "generation", "long", "study", "extract-one"]
 
 def parity(layers, toy):
     """On a card the compiled stacks replay CUDA graphs, which one of the tests confirms."""
-    tests = ["tests/server/test_parity.py", "tests/server/test_bfloat16.py"]
+    tests = ["tests/server/parity", "tests/server/test_bfloat16.py"]
     chosen = ["-m", "", "-k", "(0.36 and compiled) or bfloat16"]
     return subprocess.run([sys.executable, "-m", "pytest", "-q", *tests, *chosen]).returncode
 

@@ -1,4 +1,4 @@
-"""The route's shape and refusals. test_parity.py checks its numbers."""
+"""The route's shape and refusals. The parity tests check its numbers."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Selectors, read-outs and gates over HTTP. test_parity.py checks their numbers."""
+"""Selectors, read-outs and gates over HTTP. The parity tests check their numbers."""
 
 import json
 

@@ -1,0 +1,1 @@
+"""Real servers against Transformers, in float32, on every stack that we support."""
