@@ -155,6 +155,17 @@ def test_chat_takes_a_selector_a_gate_and_a_read_out(client, tiny):
     assert "The gate fired at token 2." in shown
 
 
+def test_chat_steers_at_the_layers_that_it_is_given(client, tiny):
+    rows = np.random.default_rng(5).normal(size=(2, WIDTH))
+    client.push_vector("two", dict(zip((1, 3), rows, strict=True)))
+    for given, layers in ("1", [1]), ("all", [1, 3]):
+        options = "--layers", given, "--project-onto", "sdk", "--max-tokens", 2, "--url", tiny.url
+        steering = {"vector_id": "two", "alpha": 9, "layers": layers}
+        reply = client.chat("Hello", steering, max_tokens=2, temperature=0, project_onto=["sdk"])
+        mean = np.mean(reply.projections["sdk"])
+        assert f"sdk: mean {mean:.1f}," in cli("chat", "two@9", "Hello", *options).stdout
+
+
 def test_chat_names_a_missing_vector_before_it_asks_for_a_turn(tiny):
     done = cli("chat", "absent@1", "--url", tiny.url, input="")
     assert (done.returncode, done.stdout) == (1, "")

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from steerline.cli.options import ApiKey, Url
+from steerline.cli.options import ApiKey, Url, parse_layers
 from steerline.cli.terminal import plain, side_by_side
 from steerline.client import AsyncClient
 from steerline.errors import explain
@@ -29,6 +29,10 @@ def chat(
         str, typer.Argument(help="Such as positive@0.3, a@0.2,b@-0.1, or a request's list in JSON.")
     ],
     message: Annotated[str | None, typer.Argument(help="Answer this and exit.")] = None,
+    layers: Annotated[
+        list[str] | None,
+        typer.Option(help="Where to steer, such as 12 or 10-14.", show_default="the vector's own"),
+    ] = None,
     positions: Annotated[
         str | None,
         typer.Option(
@@ -50,7 +54,7 @@ def chat(
     api_key: ApiKey = None,
 ) -> None:
     """Chat with the served model, unsteered and steered side by side. Ctrl-D ends it."""
-    entries = _entries(steering, positions, when, hold)
+    entries = _entries(steering, layers, positions, when, hold)
     conditions = {"unsteered": [], "steered" if "{" in steering else steering: entries}
     sampling = Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed)
     if project_onto:
@@ -81,10 +85,14 @@ def chat(
         asyncio.run(answer(turn))
 
 
-def _entries(steering: str, positions: str | None, when: str | None, hold: bool) -> list[Steer]:
+def _entries(
+    steering: str, layers: list[str] | None, positions: str | None, when: str | None, hold: bool
+) -> list[Steer]:
     """The options apply to every entry."""
     fields: dict[str, Any] = {}
     try:
+        if layers:
+            fields["layers"] = "all" if layers == ["all"] else parse_layers(layers)
         if positions:
             fields["positions"] = parse_positions(positions)
         if gate := re.fullmatch(r"\s*(\S+?)\s*([<>])=?\s*([-+\d.e]+)\s*", when or ""):
