@@ -1,5 +1,7 @@
 """What is said of a contrast's layers, on simulated activations whose truth is known."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -18,7 +20,7 @@ class World:
 
     def __init__(self, seed, groups, each=3, planted=None, spectrum=1.0):
         rng, sizes = np.random.default_rng(seed), np.arange(1.0, WIDTH + 1) ** -spectrum
-        shape = len(LAYERS), WIDTH
+        self.groups, shape = groups, (len(LAYERS), WIDTH)
         question = rng.normal(size=(groups, 1, *shape))
         quirk = rng.normal(size=(2, groups, 1, *shape))  # shared by one side's replies to it
         texts = 5 + sizes * (question + quirk + rng.normal(size=(2, groups, each, *shape)))
@@ -37,7 +39,8 @@ class World:
     def measure(self, method="mean"):
         units, layers = separate(self, self.sides, LAYERS, method)
         fixed = {"vector_id": "v", "sha256": "", "model": ModelInfo(), "source": "", "notes": []}
-        fixed |= {"pooling": "mean", "raw_length": False, "texts": (0, 0), "groups": 0}
+        fixed |= {"pooling": "mean", "raw_length": False, "texts": (0, 0)}
+        fixed |= {"groups": self.groups}
         fixed |= {"grouped_by": "questions", "default_layer": 5, "judged": None}
         return units, ContrastSummary(method=method, layers=layers, **fixed)
 
@@ -73,8 +76,20 @@ def test_a_direction_at_every_layer_is_not_lost_to_their_number():
     assert np.mean([len(world.measure()[1].found) for world in worlds]) > 7
 
 
+@pytest.mark.parametrize(("groups", "size"), [(12, 3), (40, 1.6), (60, 2)])
+def test_the_number_of_groups_that_is_advised_makes_a_direction_about_stable(groups, size):
+    def measure(seed, count):
+        return World(seed, count, planted={5: size}, spectrum=0).measure()[1]
+
+    headlines = (measure(seed, groups).headline(5) for seed in range(60))  # some find none
+    advised = [int(found[1]) for h in headlines if (found := re.search(r"Try (\d+) quest", h))]
+    assert len(advised) > 15 and min(advised) > groups
+    then = [measure(100 + n, count).held_out[5].stability for n, count in enumerate(advised)]
+    assert 0.65 < np.median(then) < 0.8
+
+
 def test_a_faint_direction_is_called_noisy_and_too_few_texts_unchecked():
-    assert "It is noisy" in World(0, 150, planted={5: 1}, spectrum=0).measure()[1].headline(5)
+    assert "still noisy" in World(0, 150, planted={5: 1}, spectrum=0).measure()[1].headline(5)
     assert "unchecked" in World(0, 4, planted={5: 9}).measure()[1].headline(5)
 
 

@@ -1,5 +1,6 @@
 """`ID.contrast.json`: what was measured of one vector, and what that shows."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel
@@ -11,6 +12,7 @@ from steerline_directions.extract.summary import Stored
 from steerline_directions.extract.validation import FOLDS
 
 SUFFIX = ".contrast.json"  # after the vector's ID
+LEAST_COSINE = 0.2  # below it, the halves' agreement is too uncertain to extrapolate
 
 
 class HeldOut(BaseModel):
@@ -100,6 +102,22 @@ class ContrastSummary(Stored):
                 f"Layer {best} puts {held[best].accuracy:.0%} of {texts} on the right side, but "
                 f"layer {layer} cannot be told from noise."
             )
-        noisy = f" It is noisy, so add {self.grouped_by}." * (held[layer].stability < STABLE)
         further = f" The sides are furthest apart at layer {best}." * (best != layer)
-        return f"Layer {layer} puts {score}.{noisy}{further}"
+        return f"Layer {layer} puts {score}.{self._noise(held[layer].stability)}{further}"
+
+    def _noise(self, cosine: float) -> str:
+        if cosine >= STABLE:
+            return ""
+        advice = f"Add {self.grouped_by}."
+        if cosine > LEAST_COSINE:
+            advice = f"Try {groups_needed(self.groups, cosine):,} {self.grouped_by} or more."
+        return (
+            f" But its direction is still noisy: the vectors from two halves of the "
+            f"{self.grouped_by} have a cosine of {math.floor(100 * cosine) / 100:.2f}, and "
+            f"{STABLE} counts as stable. {advice}"
+        )
+
+
+def groups_needed(groups: int, cosine: float) -> int:
+    """For a stable direction, in tens. By Spearman and Brown, the cosine's odds grow as they do."""
+    return 10 * math.ceil(groups * STABLE / (1 - STABLE) * (1 - cosine) / cosine / 10)
