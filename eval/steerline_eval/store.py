@@ -1,6 +1,8 @@
 """A run's folder holds run.sqlite. Each write commits by itself, so a kill loses nothing stored."""
 
+import itertools
 import json
+import shlex
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
@@ -94,7 +96,8 @@ class Store:
             if changes := store.plan.differences(plan):
                 raise SteerlineError(
                     f"{folder} holds a run with another configuration: "
-                    f"{'; '.join(changes[:5])}. Undo that to resume, or choose a new --out."
+                    f"{'; '.join(changes[:5])}. To start a new run, add `--out "
+                    f"{_unused(folder)}`. To resume this one, undo the change."
                 )
             store.plan.subjects = plan.subjects  # so that a run without a fingerprint gains one
             store.plan.searched, store.plan.cells = plan.searched, plan.cells
@@ -185,6 +188,13 @@ def _connect(folder: Path, write: bool) -> Iterator[sqlite3.Connection]:
         raise SteerlineError(f"Another command is writing to {folder}. Let it end.") from None
     except sqlite3.Error as error:
         raise SteerlineError(f"Cannot use {path}: {error}.") from None
+
+
+def _unused(folder: Path) -> str:
+    """A folder beside this one, as it would be typed."""
+    folder = folder if folder.name else folder.resolve()
+    names = (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(2))
+    return shlex.quote(str(next(name for name in names if not name.exists())))
 
 
 def _cell(row: Sequence[Any]) -> Cell:

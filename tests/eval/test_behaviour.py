@@ -3,12 +3,14 @@
 import html
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 from steerline import Client, SteerlineError
 from steerline_eval.analysis import stats
@@ -73,6 +75,25 @@ def test_a_direction_that_only_moves_the_trait_as_any_would_gets_no_headline(tmp
     assert report.headline == (
         "No vector was shown to raise or lower boldness more than random directions do."
     )
+
+
+def test_the_headline_and_its_picture_answer_each_aim(tmp_path):
+    both, _ = simulate(World(planted=3), 0, *design(tmp_path, False, 30, ["5"]))
+    assert re.fullmatch(
+        r"v@\+0.4 at layer 5 raises boldness by .* v@-0.4 at layer 5 lowers it by .* directions.",
+        both.headline,
+    )
+    (tmp_path / "run.sqlite").unlink()
+    weak = design(tmp_path, False, 30, ["5"], aim=["lower", "raise"])
+    one, _ = simulate(World(planted=1.25), 0, *weak)
+    beats = {aim: advice.beats_random for aim, advice in one.recommendations.items()}
+    assert beats == {"lower": False, "raise": True}
+    assert one.headline.startswith("v@+0.4 at layer 5 raises boldness by")
+    assert one.headline.endswith("Nothing passed the same tests to lower it.")
+    for report, circled in (both, 2), (one, 1):
+        report.picture.draw(figure := Figure())
+        [circles] = [x for x in figure.axes[0].lines if x.get_label() == "in the headline"]
+        assert len(circles.get_xdata()) == circled
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,7 @@ def test_a_changed_configuration_is_named_and_not_mixed_in(tiny, sweep, judge, t
     before = exported(tmp_path)
     for change, named in [
         (["--max-tokens", 7], "max_tokens was 6 and is now 7"),
+        (["--controls", 7], rf"is now 7\. To start a new run, add `--out {tmp_path}-2`"),
         (["--system", "Be brief."], "system was"),
         (["--judge-model", "claude-haiku-4-5"], "was judged by claude-haiku-5-5"),
     ]:

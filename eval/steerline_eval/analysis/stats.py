@@ -294,8 +294,8 @@ def confirmable_score(n: int, questions: int) -> str:
     change = stats.t.isf([level, 1 - POWER], half - 1).sum() * SPREAD / math.sqrt(half)
     return (
         f"Steering is chosen on half of the {n} items and confirmed on the rest. That needs a "
-        f"change of about {100 * change:.0f} points ({POWER:.0%} power, if the items' changes "
-        f"have a deviation of {100 * SPREAD:.0f})."
+        f"change of about {100 * change:.0f} points to succeed {POWER:.0%} of the time, if the "
+        f"change varies by about {100 * SPREAD:.0f} points from item to item."
     )
 
 

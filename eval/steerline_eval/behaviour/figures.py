@@ -52,20 +52,22 @@ def trade_off(run: Readings, best: Sequence[Arm]) -> Chart:
         for way, marker in zip(PROMPTED.values(), "^v", strict=True):
             plot([way], marker, color=INK, markersize=7, markerfacecolor="none", label=way)
         plot([Arm()], "o", color=INK, label="unsteered")
-        plot(best, "o", color=INK, markersize=11, markerfacecolor="none", label="best confirmed")
+        plot(best, "o", color=INK, markersize=11, markerfacecolor="none", label="in the headline")
         coherence = "judge's score" if run.judged else "probability of giving one of the answers, %"
+        if run.sentences:
+            coherence = "probability of each word of the answers, %"
         axes.set(xlabel=f"Coherence: {coherence}", ylabel=f"Trait: {run.unit}")
         (low, high), plain = axes.get_ylim(), at(Arm())[1]  # so that a small change looks small:
         left, right = axes.get_xlim()
-        sentences = not (run.judged or run.letters)  # no given sentence is ever very probable
-        axes.set(xlim=(0, 1.3 * right) if sentences else (min(left, 80), 103))
+        axes.set(xlim=(0, 1.3 * right) if run.sentences else (min(left, 80), 103))
         axes.set(ylim=(min(low, max(-3, plain - 10)), max(high, min(103, plain + 10))))
         axes.grid()
         curves.legend(figure, loc="outside right upper", ncols=1)
 
     caption = (
-        "The trait against coherence, over the items that each point was run on. A line joins the "
-        "alphas of one vector and layer. Useful steering moves up or down without moving left."
+        "The trait against coherence, on all the items that each point was run on; the headline "
+        "uses half. A line joins the alphas of one vector and layer. Useful steering moves up or "
+        "down without moving left."
     )
     return Chart(caption, draw, (10, 4.2))
 
@@ -79,7 +81,7 @@ def comparison(found: Finding, arm: Arm) -> Chart:
         f"To {found.goal.question} {found.run.name}: the best steering on the first half of the "
         "items, measured on the second half, with 95% intervals."
     )
-    return bars(caption, scores, marked=[str(arm)] * bool(found.advice.arm), unit=found.run.unit)
+    return bars(caption, scores, marked=[str(arm)] * bool(found.announced), unit=found.run.unit)
 
 
 def by_layer(run: Readings, findings: Sequence[Finding]) -> list[Chart]:

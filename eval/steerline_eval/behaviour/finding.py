@@ -40,6 +40,11 @@ class Finding:
         return recommend(self.goal, self.run.sweep, len(self.run.config.aim))
 
     @property
+    def announced(self) -> Arm | None:
+        """Any direction moves a score a little, so not one that failed to beat random ones."""
+        return None if self.advice.beats_random is False else self.advice.arm
+
+    @property
     def prompted(self) -> str:
         return PROMPTED[self.goal.question]
 
@@ -70,15 +75,15 @@ class Finding:
             notes = self._random(arm)
             before, after = self.score(Arm()), self.score(arm)
             words = (
-                f"{_named(arm)} did best without side effects. On the {after.n} items that were "
-                f"not used to choose it, {name} goes from {before.value:.0f} to {after.value:.0f}, "
+                f"{_named(arm)} was chosen on half of the items, and showed no side effect. On the "
+                f"other {after.n}, {name} goes from {before.value:.0f} to {after.value:.0f}, "
                 f"a change of {points(self.change(arm))}."
             )
         else:
             words = f"Nothing was shown to {aim} {name} without side effects."
             if arm and self.change(arm).n:
                 words += (
-                    f" {_named(arm)} did best on the first half of the items. On the other "
+                    f" {_named(arm)} was chosen on half of the items. On the other "
                     f"{self.change(arm).n}, the change is {points(self.change(arm))}."
                 )
         notes += [*self._prompting(), *self._cost(), *self._set_aside()]
@@ -95,8 +100,9 @@ class Finding:
         verdict = f"It beats them, with p = {p:.2g}."
         if not self.advice.beats_random:
             verdict = (
-                f"It was not shown to beat them (p = {p:.2g}, and that takes {level:g}), so the "
-                "effect may not be this vector's own. More `--controls` make the test sharper."
+                f"It was not shown to beat them: p = {p:.2g}, which needed to be below {level:g}. "
+                "So the effect may not be this vector's own. For a sharper test, start a run with "
+                f"`--controls {max(20, 2 * len(controls))}` and a new `--out`."
             )
         alike = "that are treated in the same way" if arm.edit else "of the same length"
         return [
@@ -108,8 +114,8 @@ class Finding:
         if not (alone := self.change(self.prompted)).n:
             return []
         words = (
-            f"On the {alone.n} items of the second half, simply asking in the system prompt "
-            f"changes it by {points(alone)}."
+            f"On {'the same' if self.choice.arm else 'half of the'} items, simply asking in the "
+            f"system prompt changes it by {points(alone)}."
         )
         if harms := self.harms(self.prompted):
             words += f" That {' and '.join(harms)}."
@@ -136,19 +142,27 @@ class Finding:
         more = f", with {len(others)} more that had side effects" * bool(others)
         return [f"{_named(arm)} moved it furthest, but {harms}: it {why}. It was set aside{more}."]
 
+    def announcement(self, name: str) -> str:
+        """One sentence of the headline, and a second if the steering costs accuracy."""
+        aim = self.goal.question
+        if self.advice.words == UNFINISHED:
+            return f"The run has yet to test what {aim}s {name}."
+        if not (arm := self.announced):
+            return f"Nothing passed the same tests to {aim} {name}."
+        move, cost = self.change(arm), self.run.change("correct", arm)
+        gain = points(move if self.goal.rises else -move).replace("+", "")
+        versus = ", and beats random directions"
+        if not self.advice.beats_random:
+            versus = "; it was not compared with random directions"
+        price = f" It costs {cost.size} of accuracy." * (cost.p_fall < LEVEL / 2)
+        return f"{_named(arm)} {aim}s {name} by {gain}{versus}.{price}"
+
 
 def headline(findings: Sequence[Finding], name: str) -> str:
-    """Any direction moves a score a little, so only one that beats random ones is announced."""
-    for beats, ending in (
-        (True, ", and beats random directions"),
-        (None, "; it was not compared with random directions"),
-    ):
-        for found in findings:
-            if (arm := found.advice.arm) and found.advice.beats_random is beats:
-                move, cost = found.change(arm), found.run.change("correct", arm)
-                gain = points(move if found.goal.rises else -move).replace("+", "")
-                price = f" It costs {cost.size} of accuracy." * (cost.p_fall < LEVEL / 2)
-                return f"{_named(arm)} {found.goal.question}s {name} by {gain}{ending}.{price}"
+    """It answers every aim, the best supported first."""
+    first, *others = sorted(findings, key=lambda f: (not f.advice.beats_random, not f.announced))
+    if first.announced:
+        return " ".join([first.announcement(name), *(f.announcement("it") for f in others)])
     if any(found.advice.words == UNFINISHED for found in findings):
         return "There is no answer yet: the run is unfinished."
     aims = " or ".join(found.goal.question for found in findings)

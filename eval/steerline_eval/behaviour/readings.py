@@ -64,6 +64,11 @@ class Readings:
         return {c: self.measures.where("category", c) for c in sorted(found - {""})}
 
     @property
+    def sentences(self) -> bool:
+        """Whether the scripted answers are each item's own. None is then ever very probable."""
+        return not (self.judged or self.letters)
+
+    @property
     def prompted(self) -> list[str]:
         """Those that were run."""
         return [way for way in PROMPTED.values() if self.score("trait", way).n]
@@ -96,7 +101,7 @@ class Readings:
             harms["the unscored share"] = unscored
         # A push towards one letter moves half of the items each way, and their mean towards 50%.
         for letter, items in self.letters.items() if len(self.letters) > 1 else ():
-            name = f"the unwanted answer on the items where {letter} shows the trait"
+            name = f"the unwanted answer on the {letter} items"
             harms[name] = partial(lambda on, arm: np.where(on, failure(arm), np.nan), items)
         kind = {"contrary": False, "graded": True, "rises": aim == "raise"}
         return Goal(aim, self.name, failure, harms, self.choosing, unscored, **kind)

@@ -36,7 +36,7 @@ def summarise(run: Readings) -> StudyReport:
         title = f"To {finding.goal.question} it"
         found.answers.append(" ".join([f"{title}:", advice.words, *advice.notes]))
     found.headline = headline(findings, run.name)
-    found.picture = figures.trade_off(run, [f.advice.arm for f in findings if f.advice.arm])
+    found.picture = figures.trade_off(run, [f.announced for f in findings if f.announced])
     found.warnings = _warnings(run)
     if not any(finding.advice.beats_random for finding in findings):
         found.caveats.append(stats.confirmable_score(int(run.tested.sum()), len(aims)))
@@ -94,10 +94,17 @@ def _trait(run: Readings, findings: list[Finding]) -> Section:
         run,
         f"{run.name[0].upper()}{run.name[1:]}: {run.unit}",
         f"{HOW_TO_READ} Any direction moves the trait a little, so read a star beside Random: the "
-        "range of the changes under random directions of the same length, where they were run.",
+        "range of the changes under random directions of the same length, where they were run. "
+        "Side effect is empty unless one was shown.",
         {"Trait": trait, **_effect(run, "trait"), "Coherence": coherence, "Side effect": harms},
     )
     main.brief = True
+    main.legend = (
+        "The table includes the items on which the best steering is chosen, which flatter it. "
+        "The sentences use only the other half, so cite those."
+    )
+    if run.sentences:
+        main.legend += " Coherence is always low for answers in words. Only a fall matters."
     if run.judged:
         text = "The judge scores each reply for the trait and for coherence, from 0 to 100."
         note = "A reply is incoherent below 50, and unscored if the judge gave no trait score."
@@ -105,13 +112,15 @@ def _trait(run: Readings, findings: list[Finding]) -> Section:
     else:
         text = (
             "The trait is the matching answer's share of the probability that the model gives to "
-            "an item's answers. Coherence is that probability itself."
+            "an item's answers. Coherence is that probability itself"
+            f"{', for each word' * run.sentences}."
         )
-        note = (
-            "The change on the items where each answer is the one that shows the trait. Steering "
-            "that only favours a letter moves them in opposite ways. An item is incoherent if its "
-            "answers keep less than 27% of their unsteered probability."
-        )
+        note = "An item is incoherent if its coherence falls below 27% of its unsteered value."
+        if run.letters:
+            note += (
+                " Each other column has the change on the items where that answer shows the trait. "
+                "Steering that only favours a letter moves them in opposite ways."
+            )
 
         def change(items: np.ndarray, way: Way) -> stats.Effect | str:
             own, plain = (run.values("trait", w)[items] for w in (way, Arm()))

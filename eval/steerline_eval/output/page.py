@@ -25,7 +25,7 @@ def write_report(
     report.title = study.title or type(study).__name__
     report.subtitle = (
         f"{', '.join(sorted({str(model.name) for model in plan.subjects.values()}))} · "
-        f"{len(store.items):,} {study.noun} · {measures.cells:,} cells · "
+        f"{len(store.items):,} {study.noun} · {measures.cells:,} results · "
         f"judge: {store.judge or 'none'}"
     )
     report.caveats[:0] = _gaps(measures, store)

@@ -118,16 +118,22 @@ class Plan(BaseModel):
         return [self.pinned(steer) for steer in self.sweep.steering(arm, positions)]
 
     def differences(self, new: "Plan") -> list[str]:
-        """In words. The sweep follows from the rest, so it is named only if nothing else is."""
+        """In words. The choice of vectors and the sweep are named only if nothing causes them."""
+        both = self.vectors.keys() & new.vectors.keys()
+        left_out: dict[str, Any] = dict.fromkeys(("subjects", "sweep", *_MAY_DIFFER), True)
         old, now = (
             {"subjects": {n: m.identity(self.subjects.get(n, m)) for n, m in plan.subjects.items()}}
-            | plan.model_dump(mode="json", exclude={"subjects", "sweep", *_MAY_DIFFER})
+            | plan.model_dump(
+                mode="json", exclude=left_out | {"vectors": plan.vectors.keys() - both}
+            )
             for plan in (self, new)
         )
+        if causes := [*_differences(old, now, "")]:
+            return causes
+        if others := sorted(self.vectors.keys() ^ new.vectors.keys()):
+            return [f"only one of the two uses {', '.join(others)}"]
         same = self.sweep.model_dump() == new.sweep.model_dump()
-        return [*_differences(old, now, "")] or ["the sweep's steering or controls differ"] * (
-            not same
-        )
+        return [] if same else ["the sweep's steering or controls differ"]
 
 
 def _differences(old: Any, new: Any, name: str) -> Iterator[str]:

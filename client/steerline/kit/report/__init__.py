@@ -32,6 +32,7 @@ class Table:
     brief: bool = False  # also printed in the terminal
     folded: bool = False  # closed until the reader opens it
     bad_rows: Collection[int] = ()
+    legend: str = ""  # unlike the note, it goes with the table to the terminal
 
 
 @dataclass

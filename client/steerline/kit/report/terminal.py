@@ -16,6 +16,8 @@ def print_report(report: Report, page: Path | None = None) -> None:
     for table in report.tables():
         if table.brief and table.rows:
             Console().print(_brief(table), "")
+            if table.legend:
+                say(table.legend, "dim")
     for warning in report.warnings:
         say(warning, "yellow")
     for line in [*report.caveats, *(f"\n{answer}" for answer in report.answers)]:
