@@ -199,7 +199,8 @@ class AsyncClient:
     ) -> list[Activation]:
         """The residual stream of texts, token IDs or conversations, by default at one layer.
 
-        Without `positions` or `skip_tokens`, it reads every token but the first.
+        Without `positions` or `skip_tokens`, it reads every token but the first, and an unsteered
+        mean also leaves out any later attention sink.
         """
         chats = any(isinstance(part, dict) for item in inputs for part in item[:1])
         body = {

@@ -308,6 +308,7 @@ class Activation(BaseModel):
     token_ids: list[int] | None = None
     prompt_tokens: int
     positions: list[tuple[int, int]] = []  # the ranges that were read
+    sinks: int = 0  # how many of their tokens the mean left out, at the layer with the most
     ranges: list[list[list[int | None]]] = []  # for each steering entry, where it applied
 
     @model_validator(mode="after")

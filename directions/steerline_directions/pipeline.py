@@ -55,7 +55,7 @@ def extract(client: Client, output: Path, stories: Path | None = None, **given: 
     destination.check(prefix + name for name in how)
 
     path, keep = output / f"{prefix}activations.sqlite", options.keep_activations
-    skip = 0 if recipe == "paper" else 1  # the first token's norm is 100 times the rest's
+    skip = 0 if recipe == "paper" else None
     with cached_activations(
         Reader(client, "mean", skip), [passages], layers, path, keep=keep
     ) as cache:

@@ -178,3 +178,15 @@ def test_contrast_vector_separates_new_texts(steerline, tiny, client, method):
     name = f"agree_{method}"
     yes, no = client.activations(["A dog: yes yes", "A dog: no no"], project_onto=[name])
     assert yes.projections[name] > no.projections[name]
+
+
+def test_an_attention_sink_in_one_text_does_not_swamp_a_contrast(steerline, smol):
+    """In this model, the "me" of "let me" is one, and the "me" of "just let me" is not."""
+    pairs = [("We shall depart at noon.", "we're off at twelve"), ("I do apologise.", "my bad")]
+    rows = []
+    for name, text in ("sunk", "let me know what you pick"), ("fine", "just let me know your pick"):
+        write_csv(f"{name}.csv", ["positive", "negative"], [*pairs, ("Do inform me.", text)])
+        steerline("directions", "contrast", f"{name}.csv", "--no-push", "--url", smol.url)
+        row = Vector.load(Path(f"steerline-directions/{name}.safetensors")).layers[18]
+        rows.append(row / np.linalg.norm(row))
+    assert rows[0] @ rows[1] > 0.8

@@ -18,7 +18,7 @@ Pooled = dict[int, NDArray[np.float32]]  # layer: [d]
 class Reader:
     client: Client
     pooling: Pooling = "mean"
-    skip_tokens: int = 1
+    skip_tokens: int | None = None  # by default, the first token and any later attention sink
     switch: dict[str, bool] | None = None  # for the chat template
 
     def name(self, passage: Passage) -> str:

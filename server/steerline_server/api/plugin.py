@@ -50,10 +50,10 @@ class Plugin:
         store.scan()
         steerer = Steerer(engine.layout, engine.dtype, engine.model.depth or 0, engine.pipelined)
         policy = Policy.load(settings, steerer, store.get)
-        await selfcheck.check(engine, info.shared_trunk)
+        norms = await selfcheck.check(engine, info.shared_trunk)
         # Enough to keep every slot busy, but half of the queue is always left for chats.
         window = Window(min(2 * engine.layout.slots * engine.replicas + 64, engine.queue // 2) or 1)
-        state.steerline = Service(info, engine, store, steerer, policy, window, metrics)
+        state.steerline = Service(info, engine, store, steerer, policy, window, metrics, norms)
 
 
 def _describe(engine: Engine, settings: ServerSettings, fingerprint: str) -> ServerInfo:

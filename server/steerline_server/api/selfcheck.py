@@ -28,7 +28,8 @@ FELT = 1e-4  # the least change in the watched log-probabilities that counts as 
 EXACT, ROUNDED = 0.02, 0.3  # in float32; in anything narrower
 
 
-async def check(engine: Engine, share: bool) -> None:
+async def check(engine: Engine, share: bool) -> dict[int, float]:
+    """Returns the stream's usual norm at each layer, which it measures on the way."""
     meter = _Meter(engine)
     [plain] = await meter.read([Order()], reference=True)
     norms = await engine.stream_norms()
@@ -57,6 +58,7 @@ async def check(engine: Engine, share: bool) -> None:
     if engine.layout.reads and engine.layout.projections:
         judge("a read-out", await meter.misread(probes[[*probes][-1]]))
     logger.info("Self-check passed: each probe is within %.2g of its effect.", prefills.max())
+    return norms
 
 
 class _Meter:

@@ -24,6 +24,7 @@ class Service:
     policy: Policy
     window: Window
     metrics: Metrics
+    norms: dict[int, float]  # the stream's usual one, by layer
 
 
 async def service_of(request: Request) -> Service:

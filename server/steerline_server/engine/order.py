@@ -74,6 +74,9 @@ class Capture:
     ranges: tuple[tuple[int, int], ...]  # half-open and rising
     pooled: bool
     onto: bytes = b""  # float32 [k, d]; if given, return dot products with these
+    # For each layer, the norm from which a token is left out of the mean. If given, how many
+    # were left out follows each layer's numbers.
+    sinks: tuple[float, ...] = ()
 
     def positions(self, first: int = 0, end: int = 2**31) -> list[int]:
         return [p for start, stop in self.ranges for p in range(max(start, first), min(stop, end))]

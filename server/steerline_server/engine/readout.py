@@ -40,6 +40,28 @@ class _Piece:
         return np.array(capture.positions(self.start, self.end), np.int64) + self.shift
 
 
+class _Bags:
+    """The rows of one step that go into each mean."""
+
+    def __init__(self, bags: Sequence[tuple[np.ndarray, Capture]], to_device: ToDevice) -> None:
+        sizes = [len(rows) for rows, _ in bags]
+        self._rows = to_device(np.concatenate([rows for rows, _ in bags]))
+        self._offsets = to_device(np.cumsum([0, *sizes])[:-1])
+        self._keeps_sinks = to_device(np.repeat([not c.sinks for _, c in bags], sizes))
+        # One model has one such norm at a layer, whichever request brought it.
+        self._sinks = dict(pair for _, c in bags for pair in zip(c.layers, c.sinks, strict=False))
+
+    def sums(self, layer: int, stream: Tensor) -> Tensor:
+        """[bags, d + 1]: the sum of the rows that are kept, then their number."""
+        norms = stream.norm(dim=-1)[self._rows]
+        sinks = (norms > self._sinks.get(layer, torch.inf)) & norms.isfinite()  # overflow must show
+        kept = (~sinks | self._keeps_sinks).float()
+        add = partial(
+            embedding_bag, self._rows, offsets=self._offsets, mode="sum", per_sample_weights=kept
+        )
+        return torch.cat([add(stream), add(stream.new_ones(len(stream), 1))], 1)
+
+
 @dataclass
 class Traces:
     """A row for each position that may produce a reply token: its lane, then its reads."""
@@ -70,7 +92,7 @@ class Readouts:
         self._progress: dict[str, _Progress] = {}
         self._scoring: list[_Piece] = []
         self._capturing: list[tuple[_Piece, Capture]] = []
-        self._sums: dict[int, Tensor] = {}  # layer: [pooled pieces, d]
+        self._sums: dict[int, Tensor] = {}  # layer: [pooled pieces, d + 1], ending in their counts
 
     def forget(self, request_id: str) -> None:
         self._progress.pop(request_id, None)
@@ -85,11 +107,10 @@ class Readouts:
                 self._scoring.append(piece)
         if not self._capturing:
             return {}
-        bags = [p.rows(c) for p, c in self._capturing if c.pooled]
-        rows = self._to_device(np.concatenate([np.empty(0, np.int64), *bags]))
-        offsets = self._to_device(np.cumsum([0, *map(len, bags)])[:-1])
+        pooled = [(p.rows(c), c) for p, c in self._capturing if c.pooled]
+        bags = _Bags(pooled, self._to_device) if pooled else None
         layers = {layer for _, capture in self._capturing for layer in capture.layers}
-        return {layer: partial(self._tap, layer, rows, offsets) for layer in layers}
+        return {layer: partial(self._tap, layer, bags) for layer in layers}
 
     def finish(self, logits_at: Callable[[Tensor], Tensor | None]) -> dict[str, bytes]:
         """After the forward pass: the readouts that this step completes."""
@@ -108,9 +129,9 @@ class Readouts:
                     progress.seen = end
             row += count
 
-    def _tap(self, layer: int, rows: Tensor, offsets: Tensor, stream: Tensor) -> None:
-        if len(offsets):
-            self._sums[layer] = embedding_bag(rows, stream, offsets, mode="sum")
+    def _tap(self, layer: int, bags: _Bags | None, stream: Tensor) -> None:
+        if bags:
+            self._sums[layer] = bags.sums(layer, stream)
         for piece, capture in self._capturing:
             if not capture.pooled and layer in capture.layers:
                 tokens = stream[self._to_device(piece.rows(capture))]
@@ -128,7 +149,7 @@ class Readouts:
             if piece.end == len(piece.request.prompt):
                 whole = torch.cat(parts, 1)
                 if capture.pooled:
-                    whole = _project(whole.sum(1) / len(capture.positions()), capture)
+                    whole = _mean(whole.sum(1), capture)
                 yield piece.request.id, whole.numpy().tobytes()
 
     def _finish_scores(
@@ -161,6 +182,12 @@ class Readouts:
                 at = self._to_device(place[here] - first), self._to_device(tokens[here])
                 found.append(logits.log_softmax(-1, dtype=torch.float32)[at])
         return torch.cat(found).cpu() if found else None
+
+
+def _mean(sums: Tensor, capture: Capture) -> Tensor:
+    count = sums[:, -1:]
+    mean = _project(sums[:, :-1] / count, capture)
+    return torch.cat([mean, len(capture.positions()) - count], 1) if capture.sinks else mean
 
 
 def _project(stream: Tensor, capture: Capture) -> Tensor:

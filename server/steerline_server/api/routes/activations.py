@@ -30,6 +30,7 @@ from steerline_server.engine.order import Capture
 
 router = APIRouter(dependencies=[Depends(prompts.validate_json_request)], route_class=RefusingRoute)
 FEW_INPUTS = 4
+SINK = 20  # times the usual norm. In SmolLM2 ordinary tokens reach 10 times it, and sinks 160
 Inputs = Field(max_length=limits.ACTIVATION_INPUTS)
 
 
@@ -117,6 +118,10 @@ class _Reader:
             raise InvalidRequestError(
                 f"There is no layer {outside[0]}; the model has layers 0 to {depth - 1}.", "layers"
             )
+        # A caller who chooses the tokens gets exactly those, and steering may lengthen any.
+        chosen = body.positions or "skip_tokens" in body.model_fields_set or program.entries
+        guarded = body.pooling == "mean" and not chosen
+        self.sinks = tuple(SINK * service.norms[layer] for layer in self.layers) * guarded
 
     async def render(self) -> list[_Input]:
         """Every input is checked before any is run."""
@@ -136,7 +141,7 @@ class _Reader:
                 raise error_for(
                     error.status, f"Input {index}: {error}", param, error.reason
                 ) from None
-            capture = Capture(self.layers, ranges, body.pooling != "none", self.units)
+            capture = Capture(self.layers, ranges, body.pooling != "none", self.units, self.sinks)
             rows = 1 if capture.pooled else sum(stop - start for start, stop in ranges)
             if (size := size + rows * row_bytes) > limits.ACTIVATION_BYTES:
                 raise InvalidRequestError(
@@ -182,8 +187,19 @@ class _Reader:
         output = await self.engine.run(prompt, order)
         tokens = [] if pooled else [prompt.tokens[position] for position in capture.positions()]
         shape = (len(self.layers), -1) if pooled else (len(self.layers), len(tokens), -1)
-        by_layer = dict(zip(self.layers, output.readout.reshape(shape), strict=True))
+        numbers = output.readout.reshape(shape)
         item: dict[str, Any] = {"index": index, "prompt_tokens": len(prompt.tokens)}
+        if capture.sinks:
+            numbers, sinks = numbers[:, :-1], int(numbers[:, -1].max())
+            if sinks == len(capture.positions()):
+                raise InvalidRequestError(
+                    f"Input {index}: Its tokens are all attention sinks, which hold little of a "
+                    "text. Give a longer one.",
+                    "input",
+                )
+            if sinks:
+                item["sinks"] = sinks
+        by_layer = dict(zip(self.layers, numbers, strict=True))
         item["positions"] = capture.ranges
         if one.placed.receipt:
             item["ranges"] = [entry["ranges"] for entry in one.placed.receipt]
