@@ -44,15 +44,15 @@ class APIError(SteerlineError):
     def body(self) -> dict[str, Any]:
         """In OpenAI's shape."""
         return {
-            "message": encodable(str(self)),
+            "message": escaped(str(self)),
             "type": type(self).__name__,
-            "param": self.param and encodable(self.param),
+            "param": self.param and escaped(self.param),
             "code": self.status,
             "reason": self.reason,
         }
 
 
-def encodable(text: str) -> str:
+def escaped(text: str) -> str:
     """A message may quote the request, and JSON can carry half of a surrogate pair."""
     return text.encode(errors="backslashreplace").decode()
 

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from pydantic_core import to_json
 
-from steerline.errors import APIError, InvalidRequestError, encodable, explain
+from steerline.errors import APIError, InvalidRequestError, escaped, explain
 from steerline.wire import BatchItem, Sampling, Steering
 from steerline_server import limits
 from steerline_server.api.cells import Cells, Result, Task, Work, failed
@@ -142,7 +142,7 @@ class _Batch:
         request, item = self.requests[index], self.items[index]
         named = request.get("id") if isinstance(request, dict) else None
         cell: Result = {
-            "id": encodable(str(index if named is None else named)),
+            "id": escaped(str(index if named is None else named)),
             "index": index,
             "condition": condition,
         }
