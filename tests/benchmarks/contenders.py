@@ -28,7 +28,8 @@ ENV = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
     "VLLM_NO_USAGE_STATS": "1",
-    **({} if on_gpu() else CPU_MEMORY),  # our default, which helps the peers as much
+    # Our defaults on a small CPU, which help the peers as much.
+    **({} if on_gpu() else CPU_MEMORY | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
 }
 CHOICES = [" Yes", " No"]
 

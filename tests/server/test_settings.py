@@ -147,6 +147,26 @@ def test_the_engines_sockets_stay_on_loopback_on_one_machine(flags, local):
     assert (host.LOOPBACK.items() <= os.environ.items()) == local
 
 
+@pytest.mark.parametrize(
+    ("cores", "flags", "env", "apart"),
+    [
+        (4, {}, {}, False),
+        (8, {}, {}, True),
+        (4, {"data_parallel_size": 2}, {}, True),
+        (4, {}, {"VLLM_CPU_OMP_THREADS_BIND": "0-1"}, True),
+        (4, {}, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, True),
+    ],
+)
+def test_a_cpu_worker_has_its_own_process_only_if_its_threads_need_pinning(
+    monkeypatch, cores, flags, env, apart
+):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    os.environ.update(env)
+    usual = {field.name: field.default for field in fields(EngineArgs)}
+    host.fit_a_cpu(Namespace(**usual | flags))
+    assert (os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") != "0") == apart
+
+
 def test_start_up_may_outlast_a_download_and_builds_nothing_in_the_temporary_folder():
     serve._prepare_environment()
     assert int(os.environ["VLLM_ENGINE_READY_TIMEOUT_S"]) >= 2 * 3600  # what Compose allows

@@ -41,6 +41,10 @@ def fit_a_cpu(args: Namespace) -> None:
     _set_defaults(CPU_MEMORY)
     if (os.cpu_count() or 1) <= 4:
         os.environ.setdefault("VLLM_CPU_NUM_OF_RESERVED_CPU", "0")
+        # A separate worker exists to pin its threads, and imports vLLM again to do so.
+        ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
+        if ranks == 1 and "VLLM_CPU_OMP_THREADS_BIND" not in os.environ:
+            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 
 
 def cpu_dtype(config: Any) -> str:
