@@ -92,7 +92,7 @@ def _entries(
     fields: dict[str, Any] = {}
     try:
         if layers:
-            fields["layers"] = "all" if layers == ["all"] else parse_layers(layers)
+            fields["layers"] = "all" if "".join(layers).lower() == "all" else parse_layers(layers)
         if positions:
             fields["positions"] = parse_positions(positions)
         if gate := re.fullmatch(r"\s*(\S+?)\s*([<>])=?\s*([-+\d.e]+)\s*", when or ""):
