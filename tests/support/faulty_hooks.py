@@ -81,11 +81,12 @@ async def check_each(*arguments):
     for name in FAULTS:
         (FOLDER / "fault").write_text(name)
         try:
-            verdicts[name] = await check(*arguments)
+            await check(*arguments)
+            verdicts[name] = None
         except SteerlineError as error:
             verdicts[name] = str(error)
     (FOLDER / "verdicts.json").write_text(json.dumps(verdicts))
-    await check(*arguments)
+    return await check(*arguments)
 
 
 hook.Tables.edit, hook.attach, step._take = faulty_steer, faulty_attach, faulty_take
